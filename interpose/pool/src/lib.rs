@@ -1,0 +1,1 @@
+//! The GPU memory pool, in safe Rust over an upstream allocator.

@@ -1,0 +1,1 @@
+//! The preloaded library: hooks the CUDA driver and PyTorch.

@@ -1,0 +1,1 @@
+//! Captures and interns native and Python stacks inside the traced process.

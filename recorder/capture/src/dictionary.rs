@@ -1,0 +1,80 @@
+//! A trace's definitions, indexed by their numbers.
+
+use crate::definition::*;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+/// The most frames that a stack has. Deeper stacks keep their innermost frames.
+pub const MAX_STACK_DEPTH: usize = 1024;
+
+/// Look-ups of what a damaged trace has lost give `None` or nothing, never a panic.
+#[derive(Clone, Debug, Default)]
+pub struct Dictionary {
+    pub process: Process,
+    pub devices: BTreeMap<u8, Device>,
+    pub threads: BTreeMap<ThreadId, Thread>,
+    pub modules: BTreeMap<ModuleId, Module>,
+    pub coverage_gaps: Vec<String>,
+    pub notices: Vec<String>,
+    apis: Vec<String>,
+    names: FxHashMap<NameId, String>,
+    frames: FxHashMap<FrameId, Frame>,
+    stacks: FxHashMap<StackId, Stack>,
+}
+
+impl Dictionary {
+    /// Adds a definition. A repeated one replaces the first.
+    pub fn insert(&mut self, definition: Definition) {
+        fn push_once(list: &mut Vec<String>, text: String) {
+            if !list.contains(&text) {
+                list.push(text);
+            }
+        }
+        match definition {
+            Definition::Process(process) => self.process = *process,
+            Definition::Apis(apis) => self.apis = apis,
+            Definition::Device(device) => _ = self.devices.insert(device.ordinal, device),
+            Definition::Thread(thread) => _ = self.threads.insert(thread.id, thread),
+            Definition::Module(module) => _ = self.modules.insert(module.id, module),
+            Definition::Name(id, name) => _ = self.names.insert(id, name),
+            Definition::Frame(id, frame) => _ = self.frames.insert(id, frame),
+            Definition::Stack(stack) => _ = self.stacks.insert(stack.id, stack),
+            Definition::CoverageGap(name) => push_once(&mut self.coverage_gaps, name),
+            Definition::Notice(text) => push_once(&mut self.notices, text),
+        }
+    }
+
+    /// The name of an entry point, such as `cuMemAlloc_v2`.
+    pub fn api(&self, api: u16) -> Option<&str> {
+        self.apis.get(usize::from(api)).map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    pub fn name(&self, id: NameId) -> Option<&str> {
+        self.names.get(&id).map(String::as_str)
+    }
+
+    pub fn frame(&self, id: FrameId) -> Option<Frame> {
+        self.frames.get(&id).copied()
+    }
+
+    /// Every stack that is defined, in no particular order.
+    pub fn stack_ids(&self) -> impl Iterator<Item = StackId> + '_ {
+        self.stacks.keys().copied()
+    }
+
+    /// The frames of a stack, innermost first. Frames shared with a lost stack are left out.
+    pub fn stack(&self, id: StackId) -> Vec<FrameId> {
+        let mut frames = Vec::new();
+        let mut wanted = usize::MAX;
+        let mut next = self.stacks.get(&id);
+        while let Some(stack) = next.filter(|_| wanted > 0 && frames.len() < MAX_STACK_DEPTH) {
+            let shared = stack.shared as usize;
+            let own = wanted.saturating_sub(shared).min(stack.frames.len());
+            frames.extend_from_slice(&stack.frames[stack.frames.len() - own..]);
+            wanted = wanted.min(shared);
+            next = self.stacks.get(&stack.base).filter(|base| base.id < stack.id);
+        }
+        frames.truncate(MAX_STACK_DEPTH);
+        frames
+    }
+}

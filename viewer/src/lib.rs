@@ -1,0 +1,1 @@
+//! The command line, the text reports and the terminal viewer.
