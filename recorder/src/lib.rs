@@ -1,1 +1,5 @@
 //! Reads traces and explains them.
+
+#![forbid(unsafe_code)]
+
+pub mod symbols;

@@ -1,0 +1,146 @@
+//! Turns a trace's stacks into named frames, with the help of the binaries where they are present.
+
+mod binary;
+mod demangle;
+mod elf;
+mod frame;
+mod role;
+mod summary;
+
+pub use frame::{Frame, FrameKind, Role};
+pub use summary::{Folded, backward_operator, blame, calling_library, fold, runtime_call};
+
+use binary::Binary;
+use gpumemtrace_capture::definition::Frame as Recorded;
+use gpumemtrace_capture::{Dictionary, FrameId, ModuleId, NameId, StackId};
+use rustc_hash::FxHashMap;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Resolves the stacks of one trace on demand, and remembers them. Loaded binaries are shared
+/// between all instances, so the traces of one job read each library once.
+pub struct Symbols {
+    dictionary: Arc<Dictionary>,
+    names: Memo<NameId, Option<Arc<str>>>,
+    binaries: Memo<ModuleId, Option<Arc<Binary>>>,
+    frames: Memo<FrameId, Arc<[Frame]>>,
+    stacks: Memo<StackId, Arc<[Frame]>>,
+}
+
+impl Symbols {
+    pub fn new(dictionary: Arc<Dictionary>) -> Self {
+        Self {
+            dictionary,
+            names: Memo::default(),
+            binaries: Memo::default(),
+            frames: Memo::default(),
+            stacks: Memo::default(),
+        }
+    }
+
+    pub fn dictionary(&self) -> &Arc<Dictionary> {
+        &self.dictionary
+    }
+
+    /// Python, native and inlined frames, innermost first. Empty if the stack was not recorded.
+    pub fn stack(&self, id: StackId) -> Arc<[Frame]> {
+        self.stacks.get(id, || {
+            let mut frames = Vec::new();
+            for frame in self.dictionary.stack(id) {
+                frames.extend_from_slice(&self.frame(frame));
+            }
+            role::mark_static_runtime(&mut frames);
+            if frames.iter().any(|frame| frame.kind == FrameKind::Python) {
+                frames.retain(|frame| !role::is_interpreter(frame));
+            }
+            frames.into()
+        })
+    }
+
+    /// Only the Python and waiting frames, innermost first. This opens no binary.
+    pub fn python_stack(&self, id: StackId) -> Vec<Frame> {
+        let is_python = |id: &FrameId| {
+            matches!(self.dictionary.frame(*id), Some(Recorded::Python(..) | Recorded::Waiting(..)))
+        };
+        let frames = self.dictionary.stack(id).into_iter().filter(is_python);
+        frames.filter_map(|id| self.frame(id).first().cloned()).collect()
+    }
+
+    /// One recorded frame is several where calls were inlined.
+    fn frame(&self, id: FrameId) -> Arc<[Frame]> {
+        self.frames.get(id, || {
+            let source = |kind, function, file, line| Frame {
+                function: self.name(function),
+                file: self.name(file),
+                line: Some(line).filter(|&line| line > 0),
+                kind,
+                ..Frame::default()
+            };
+            let mut frames = match self.dictionary.frame(id) {
+                None => Vec::new(),
+                Some(Recorded::Native(module, offset, name)) => self.native(module, offset, name),
+                Some(Recorded::Python(function, file, line)) => {
+                    vec![source(FrameKind::Python, function, file, line)]
+                }
+                Some(Recorded::Waiting(function, file, line)) => {
+                    vec![source(FrameKind::Waiting, function, file, line)]
+                }
+                Some(Recorded::Source(function, file, line)) => {
+                    let mut frame = source(FrameKind::Native, function, file, line);
+                    frame.function = frame.function.map(|name| demangle::readable(&name).into());
+                    vec![frame]
+                }
+            };
+            for frame in &mut frames {
+                frame.role = role::of(frame);
+            }
+            frames.into()
+        })
+    }
+
+    fn native(&self, id: ModuleId, offset: u64, exported: NameId) -> Vec<Frame> {
+        let module = self.dictionary.modules.get(&id);
+        let binary = self.binaries.get(id, || Binary::find(module?, &self.dictionary.process));
+        // A return address follows its call, and may belong to the next line or function.
+        let call = offset.saturating_sub(1);
+        let mut frames = binary.map_or_else(|| vec![Frame::default()], |file| file.frames(call));
+        if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
+            outermost.function = self.name(exported);
+        }
+        let path: Option<Arc<str>> = module.map(|module| module.path.as_str().into());
+        for frame in &mut frames {
+            frame.function = frame.function.take().map(|name| demangle::readable(&name).into());
+            frame.module = path.clone();
+            frame.offset = Some(offset);
+        }
+        frames
+    }
+
+    fn name(&self, id: NameId) -> Option<Arc<str>> {
+        let known = |name: &&str| !matches!(*name, "" | "??");
+        self.names.get(id, || self.dictionary.name(id).filter(known).map(Arc::from))
+    }
+}
+
+/// A cache that holds no lock while it computes, so a slow binary delays only those who need it.
+struct Memo<K, V>(Mutex<FxHashMap<K, V>>);
+
+impl<K, V> Default for Memo<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Hash + Eq, V: Clone> Memo<K, V> {
+    fn get(&self, key: K, compute: impl FnOnce() -> V) -> V {
+        let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(value) = entries().get(&key) {
+            return value.clone();
+        }
+        let value = compute();
+        entries().entry(key).or_insert(value).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests;

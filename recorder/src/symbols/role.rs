@@ -1,0 +1,156 @@
+//! Tells the user's code from everyone else's, by file, module and function name.
+
+use super::frame::base_name;
+use super::{Frame, FrameKind, Role};
+
+// The tables are words separated by white space.
+
+const PACKAGE_FOLDERS: &str = "/site-packages/ /dist-packages/";
+/// Code that runs the user's code. These hold wherever it is installed or checked out.
+const FRAMEWORK_FOLDERS: &str = "/torch/nn/ /torch/autograd/ /torch/optim/ /torch/cuda/ /torch/_
+    /torch/utils/ /torch/amp/ /torch/distributed/ /torch/fx/ /torch/functional.py /jax/_src/
+    /torch/serialization.py /torch/storage.py /torchinductor_ /torch_compile_cache/ /.triton/
+    /transformers_modules/";
+const FRAMEWORK_PACKAGES: &str = "torch triton cupy cupyx cupy_backends jax jaxlib numba numba_cuda
+    numpy cuda rmm tensorflow keras";
+const GENERATED_PYTHON: &str = "<eval_with_key> <frozen <cupy <numba <lambda_ <@ <__array_function";
+const PYTHON_START_UP: &str = "runpy.py threading.py multiprocessing/ importlib/ concurrent/";
+
+const RUNTIME_MODULES: &str = "libcuda.so libcudart. libcudart-";
+const RUNTIME_INTERNALS: &str = "libcudart_static_ cudart:: __cudart __cuda __device_stub_
+    __sti____cudaRegisterAll __nv_cudaEntityRegisterCallback";
+const RUNTIME_CALLS: &str = "cudaMalloc cudaFree cudaMem cudaHost cudaStream cudaDevice cudaEvent
+    cudaGraph cudaLaunch cudaIpc cudaSetDevice cudaGetDevice cudaGetSymbol cudaGetLastError
+    cudaInitDevice cudaThread cudaFunc cudaLibrary cudaOccupancy cudaPointer";
+/// How far from the driver the entry to a statically linked runtime can be.
+const RUNTIME_DEPTH: usize = 16;
+
+const SYSTEM_FOLDERS: &str = "/lib/ /lib64/ /usr/lib/ /usr/lib64/ /usr/local/cuda /opt/nvidia/
+    /opt/hpcx/ /opt/conda/lib/";
+const LIBRARY_MODULES: &str = "libtorch libc10 libcaffe2 libnccl libcublas libcudnn libcufft
+    libcurand libcusolver libcusparse libcutensor libcufile libcupti libnvrtc libnvJitLink libnvidia-
+    libnvinfer libnvshmem librmm libcudf libcuml libtensorflow libonnxruntime libkokkos libmpi.
+    libmpi_ libopen-pal libucp. libuct libucs. libfabric libstdc++ libc++ libgcc_s libgomp libomp
+    libiomp libtbb libffi libc.so libc-2 libm.so libdl libpthread xla_cuda_plugin";
+const HEADER_FOLDERS: &str =
+    "/usr/include/ /usr/lib/gcc/ /include/c++/ /usr/local/cuda -linux/include/
+    /include/thrust/ /include/cub/ /include/cuda/ /include/cccl/ /include/crt/ /rustc/
+    /.cargo/registry/ /tmpxft_";
+const LIBRARY_NAMESPACES: &str = "std:: __gnu_cxx:: thrust:: cub:: cuda::std:: cuda::__ rmm:: c10::
+    at:: torch:: pybind11:: Kokkos:: Eigen:: boost:: core::ops:: alloc::boxed::";
+const START_UP_FUNCTIONS: &str = "_start __libc_start_main __libc_start_main_impl
+    __libc_start_call_main __libc_csu_init start_thread clone clone3 __clone __clone3 __GI___clone3
+    thread_start execute_native_thread_routine";
+const INTERPRETER_FUNCTIONS: &str =
+    "_Py Py_ PyEval_ PyObject_ PyRun_ PyVectorcall_ PyImport_ pymain_";
+
+fn starts_with_any(text: &str, table: &str) -> bool {
+    table.split_whitespace().any(|word| text.starts_with(word))
+}
+
+fn contains_any(text: &str, table: &str) -> bool {
+    table.split_whitespace().any(|word| text.contains(word))
+}
+
+fn text(field: &Option<std::sync::Arc<str>>) -> &str {
+    field.as_deref().unwrap_or_default()
+}
+
+pub(super) fn of(frame: &Frame) -> Role {
+    match frame.kind {
+        FrameKind::Python | FrameKind::Waiting => of_python(text(&frame.file)),
+        FrameKind::Native => of_native(frame),
+    }
+}
+
+fn of_python(file: &str) -> Role {
+    let standard = within_standard_library(file);
+    // What an installer writes into `bin` only calls the package's entry point.
+    let is_launcher = file.rsplit_once("/bin/").is_some_and(|(_, name)| !name.contains(['.', '/']));
+    if is_launcher
+        || file.starts_with("<frozen importlib")
+        || file == "<frozen runpy>"
+        || standard.is_some_and(|module| starts_with_any(module, PYTHON_START_UP))
+    {
+        Role::Plumbing
+    } else if standard.is_some() || contains_any(file, PACKAGE_FOLDERS) || is_framework(file) {
+        Role::Library
+    } else {
+        Role::User
+    }
+}
+
+/// The path below `lib/python3.N/`, unless it leads to an installed package.
+fn within_standard_library(file: &str) -> Option<&str> {
+    let (_, rest) =
+        file.split_once("/lib/python3").or_else(|| file.split_once("/lib64/python3"))?;
+    Some(rest.split_once('/')?.1).filter(|_| !contains_any(file, PACKAGE_FOLDERS))
+}
+
+fn is_framework(file: &str) -> bool {
+    let package = file.rsplit_once("-packages/").and_then(|(_, rest)| rest.split('/').next());
+    FRAMEWORK_PACKAGES.split_whitespace().any(|name| Some(name) == package)
+        || contains_any(file, FRAMEWORK_FOLDERS)
+        || starts_with_any(file, GENERATED_PYTHON)
+}
+
+/// Python code that is installed, yet belongs to neither a framework nor the standard library.
+pub(super) fn is_installed_application(frame: &Frame) -> bool {
+    let file = text(&frame.file);
+    frame.kind != FrameKind::Native && contains_any(file, PACKAGE_FOLDERS) && !is_framework(file)
+}
+
+fn of_native(frame: &Frame) -> Role {
+    let (function, file, module) = (text(&frame.function), text(&frame.file), text(&frame.module));
+    let module_name = base_name(module);
+    if starts_with_any(module_name, RUNTIME_MODULES)
+        || starts_with_any(function, RUNTIME_INTERNALS)
+        || base_name(file) == "cuda_runtime.h"
+    {
+        Role::CudaRuntime
+    } else if is_interpreter(frame)
+        || module_name.starts_with("ld-")
+        || START_UP_FUNCTIONS.split_whitespace().any(|name| name == function)
+    {
+        Role::Plumbing
+    } else if module.is_empty()
+        || starts_with_any(module, SYSTEM_FOLDERS)
+        || contains_any(module, PACKAGE_FOLDERS)
+        || within_standard_library(module).is_some()
+        || is_framework(module)
+        || starts_with_any(module_name, LIBRARY_MODULES)
+        || contains_any(file, HEADER_FOLDERS)
+        || contains_any(file, PACKAGE_FOLDERS)
+        || starts_with_any(function, LIBRARY_NAMESPACES)
+    {
+        Role::Library
+    } else {
+        Role::User
+    }
+}
+
+/// Whether this is a native frame of CPython itself.
+pub(super) fn is_interpreter(frame: &Frame) -> bool {
+    let name = frame.module_name().unwrap_or_default();
+    let version = name.strip_prefix("lib").unwrap_or(name).strip_prefix("python");
+    let is_in_sources = frame.module.is_none()
+        && contains_any(text(&frame.file), "/Objects/ /Python/ /Modules/ /Include/");
+    frame.kind == FrameKind::Native
+        && (version.is_some_and(|version| version.is_empty() || version.starts_with('3'))
+            || starts_with_any(text(&frame.function), INTERPRETER_FUNCTIONS)
+            || is_in_sources)
+}
+
+pub(super) fn is_runtime_call(function: &str) -> bool {
+    starts_with_any(function, RUNTIME_CALLS) && !function.contains("::")
+}
+
+/// A static runtime lives in the user's own binary, so only its place gives it away: it is the
+/// innermost runtime call, and all that lies between that and the driver.
+pub(super) fn mark_static_runtime(frames: &mut [Frame]) {
+    let near = frames.iter().take(RUNTIME_DEPTH);
+    let mut native = near.take_while(|frame| frame.kind == FrameKind::Native);
+    if let Some(entry) = native.position(|frame| is_runtime_call(text(&frame.function))) {
+        frames[..=entry].iter_mut().for_each(|frame| frame.role = Role::CudaRuntime);
+    }
+}

@@ -1,0 +1,76 @@
+//! What a report says about a resolved stack. Stacks are innermost frame first.
+
+use super::{Frame, FrameKind, Role, role};
+
+/// The frame that best answers "which line of mine did this?". `None` only for an empty stack.
+pub fn blame(stack: &[Frame]) -> Option<&Frame> {
+    blame_index(stack).map(|index| &stack[index])
+}
+
+fn blame_index(stack: &[Frame]) -> Option<usize> {
+    let preferences: [fn(&Frame) -> bool; 7] = [
+        |frame| frame.role == Role::User && frame.function.is_some(),
+        role::is_installed_application,
+        |frame| frame.role == Role::User,
+        |frame| frame.role == Role::Library && frame.kind != FrameKind::Native,
+        |frame| frame.role == Role::Library && frame.function.is_some(),
+        |frame| frame.role == Role::Library,
+        |_| true,
+    ];
+    preferences.iter().find_map(|preferred| stack.iter().position(preferred))
+}
+
+/// The runtime function as the caller wrote it, such as `cudaMalloc`.
+pub fn runtime_call(stack: &[Frame]) -> Option<&str> {
+    let runtime = stack.iter().take_while(|frame| frame.role == Role::CudaRuntime);
+    let names = runtime.filter_map(|frame| frame.function.as_deref());
+    let name = names.filter(|name| name.starts_with("cuda") && !name.contains("::")).last()?;
+    // What follows is a template argument, or a suffix that a macro added: `_v2`, `_ptsz`.
+    name.split(['_', '<']).next()
+}
+
+/// The file name of the first module outside the runtime and the driver.
+pub fn calling_library(stack: &[Frame]) -> Option<&str> {
+    stack.iter().filter(|frame| frame.role != Role::CudaRuntime).find_map(Frame::module_name)
+}
+
+/// The autograd node that was running, such as `AddmmBackward0`.
+pub fn backward_operator(stack: &[Frame]) -> Option<&str> {
+    stack.iter().find_map(|frame| {
+        let name = frame.function.as_deref()?.strip_prefix("torch::autograd::")?;
+        let name = name.strip_prefix("generated::").unwrap_or(name);
+        let (node, _) =
+            name.split_once("::apply").or_else(|| name.split_once("_apply_functional"))?;
+        Some(node).filter(|node| !node.starts_with("Function<"))
+    })
+}
+
+/// One line of a folded stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Folded<'a> {
+    Frame(&'a Frame),
+    /// This many consecutive frames of libraries, the runtime and plumbing.
+    Hidden(usize),
+}
+
+/// Keeps the user's frames, the blamed one, and whatever those called; counts the runs between.
+/// What lies outside the outermost kept frame only started the program, and is left out.
+pub fn fold(stack: &[Frame]) -> Vec<Folded<'_>> {
+    let blamed = blame_index(stack);
+    let is_own = |index| {
+        Some(index) == blamed || stack.get(index).is_some_and(|frame| frame.role == Role::User)
+    };
+    let mut lines = Vec::new();
+    let mut hidden = 0;
+    for (index, frame) in stack.iter().enumerate() {
+        if is_own(index) || (is_own(index + 1) && frame.role != Role::Plumbing) {
+            if hidden > 0 {
+                lines.push(Folded::Hidden(std::mem::take(&mut hidden)));
+            }
+            lines.push(Folded::Frame(frame));
+        } else {
+            hidden += 1;
+        }
+    }
+    lines
+}
