@@ -1,0 +1,223 @@
+//! The pool as its users see it: a lock-free front for small blocks, over the locked heap.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::MAX_SHARED;
+use crate::classes::Class;
+use crate::deferred::Freed;
+use crate::directory::Directory;
+use crate::heap::Heap;
+use crate::lanes::{Lane, Lanes};
+use crate::upstream::Upstream;
+
+/// What stands behind the blocks above 1 MiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backing {
+    /// Whole driver allocations.
+    Whole,
+    /// Pages mapped into reserved addresses.
+    Virtual,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub backing: Backing,
+    /// Bytes taken at the first request, and kept however long they are idle.
+    pub initial: u64,
+    /// The pool refuses a request rather than hold more bytes than this.
+    pub maximum: u64,
+}
+
+impl Settings {
+    /// Starts empty, and has no cap.
+    pub fn new(backing: Backing) -> Self {
+        Self { backing, initial: 0, maximum: u64::MAX }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub address: u64,
+    /// As requested.
+    pub size: u64,
+    /// Whether it is a driver allocation of its own.
+    pub whole: bool,
+}
+
+impl Block {
+    pub fn end(&self) -> u64 {
+        self.address + self.size
+    }
+}
+
+/// What an address is to the pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// It lies in this block.
+    Live(Block),
+    /// The pool's memory, but in no live block.
+    Vacant,
+    Foreign,
+}
+
+/// What becomes of a block that is being freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disposal {
+    /// The device is done with it.
+    Reuse,
+    /// The device may still be using it.
+    Defer,
+    /// The device is done with it, and if it is a whole allocation it goes back to the driver.
+    Retire,
+    /// The free failed, and the block stays live.
+    Keep,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub allocations: u64,
+    pub frees: u64,
+    /// Allocations that needed the driver.
+    pub misses: u64,
+    /// Calls that took, moved or returned memory.
+    pub driver_calls: u64,
+    pub held_bytes: u64,
+    pub peak_held_bytes: u64,
+}
+
+pub struct Pool<U> {
+    initial: u64,
+    directory: Directory,
+    lanes: Lanes,
+    heap: Mutex<Heap<U>>,
+}
+
+impl<U: Upstream> Pool<U> {
+    pub fn new(upstream: U, settings: Settings) -> Self {
+        let heap = Mutex::new(Heap::new(upstream, settings));
+        Self { initial: settings.initial, directory: Directory::new(), lanes: Lanes::new(), heap }
+    }
+
+    fn heap(&self) -> MutexGuard<'_, Heap<U>> {
+        self.heap.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The heap, with what the threads were keeping put back into it.
+    fn gathered_heap(&self) -> MutexGuard<'_, Heap<U>> {
+        let mut heap = self.heap();
+        for lane in self.lanes.all() {
+            lane.drain_ready().for_each(|chunk| heap.recycle(Freed::Shared(chunk)));
+            heap.defer(lane.drain_deferred().map(Freed::Shared));
+        }
+        heap
+    }
+
+    /// `None` for size 0, and when the upstream or the maximum refuses even after all idle memory has gone back.
+    pub fn allocate(&self, size: u64) -> Option<u64> {
+        if size > MAX_SHARED {
+            return self.serve(size, |heap| heap.take_own(size, true));
+        }
+        let class = (size > 0).then(|| Class::of(size))?;
+        let lane = self.lanes.mine();
+        let kept = lane.take(class).inspect(|_| _ = lane.allocations.fetch_add(1, Relaxed));
+        let chunk = kept.or_else(|| self.serve(size, |heap| heap.take_chunk(class)))?;
+        self.directory.insert(chunk, size);
+        Some(chunk.address())
+    }
+
+    /// As [`Self::allocate`], but the block is a driver allocation of its own, however small.
+    pub fn allocate_whole(&self, size: u64) -> Option<u64> {
+        self.serve(size, |heap| heap.take_own(size, false))
+    }
+
+    fn serve<T>(&self, size: u64, take: impl Fn(&mut Heap<U>) -> Option<T>) -> Option<T> {
+        if size == 0 {
+            return None;
+        }
+        let first_try = take(&mut self.heap());
+        let taken = first_try.or_else(|| take(&mut self.gathered_heap()))?;
+        self.lanes.mine().allocations.fetch_add(1, Relaxed);
+        Some(taken)
+    }
+
+    /// Frees the block that starts at `address`; false if there is none.
+    ///
+    /// `settle` runs with no lock held, when the block is no longer live and not yet reusable: the place to wait for
+    /// the device.
+    pub fn free(&self, address: u64, settle: impl FnOnce(Block) -> Disposal) -> bool {
+        let shared = self.directory.remove(address);
+        let shared = shared
+            .map(|(chunk, size)| (Freed::Shared(chunk), Block { address, size, whole: false }));
+        let Some((freed, block)) = shared.or_else(|| self.heap().claim(address)) else {
+            return false;
+        };
+        let lane = self.lanes.mine();
+        let disposal = settle(block);
+        match (disposal, freed) {
+            (Disposal::Keep, Freed::Shared(chunk)) => self.directory.insert(chunk, block.size),
+            (Disposal::Keep, Freed::Own { .. }) => self.heap().revive(block),
+            (Disposal::Reuse, Freed::Shared(chunk)) if lane.keep(chunk) => {}
+            (Disposal::Reuse, _) => self.heap().recycle(freed),
+            (Disposal::Retire, _) => self.heap().retire(freed),
+            (Disposal::Defer, Freed::Shared(chunk)) if lane.defer(chunk) => {}
+            (Disposal::Defer, _) => self.defer(freed, lane),
+        }
+        lane.frees.fetch_add(u64::from(disposal != Disposal::Keep), Relaxed);
+        true
+    }
+
+    fn defer(&self, freed: Freed, lane: &Lane) {
+        let mut heap = self.heap();
+        heap.defer(lane.drain_deferred().map(Freed::Shared).chain([freed]));
+        heap.seal_full_batch();
+    }
+
+    pub fn lookup(&self, address: u64) -> Lookup {
+        self.heap().lookup(address, &self.directory)
+    }
+
+    /// The bytes that [`Self::release_all`] would give back.
+    pub fn releasable(&self) -> u64 {
+        self.gathered_heap().releasable()
+    }
+
+    /// Gives back all idle memory, after waiting for deferred frees. True if anything went.
+    pub fn release_all(&self) -> bool {
+        let mut heap = self.gathered_heap();
+        heap.reclaim(true);
+        heap.release_idle(u64::MAX, 0)
+    }
+
+    /// Sets the pool's clock to `now`, and gives back what has been idle for longer than `idle` by that clock.
+    pub fn release_aged(&self, now: u64, idle: u64) {
+        let mut heap = self.gathered_heap();
+        heap.reclaim(false);
+        heap.now = now;
+        heap.release_idle(now.saturating_sub(idle), self.initial);
+    }
+
+    /// Drops everything after the context has been destroyed. The pool can then serve another one.
+    pub fn forget(&self) {
+        self.gathered_heap().forget(&self.directory);
+    }
+
+    /// Runs `action` on the upstream, and on the addresses of the mapped pages, while neither can change.
+    pub fn with_upstream<T>(&self, action: impl FnOnce(&mut U, &[u64]) -> T) -> T {
+        let mut heap = self.heap();
+        let mappings = heap.mappings();
+        action(&mut heap.source.upstream, &mappings)
+    }
+
+    pub fn counters(&self) -> Counters {
+        let heap = self.heap();
+        Counters {
+            allocations: self.lanes.all().map(|lane| lane.allocations.load(Relaxed)).sum(),
+            frees: self.lanes.all().map(|lane| lane.frees.load(Relaxed)).sum(),
+            misses: heap.misses,
+            driver_calls: heap.source.calls,
+            held_bytes: heap.source.held,
+            peak_held_bytes: heap.source.peak_held,
+        }
+    }
+}
