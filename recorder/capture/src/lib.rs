@@ -1,9 +1,25 @@
 //! Events, the ring, the ledger of live memory, and the trace format with its writer.
+//!
+//! This is all that the preloaded library shares with the programs that read its traces.
 
 #![forbid(unsafe_code)]
 
 pub mod definition;
 mod dictionary;
+mod event;
+pub mod format;
+pub mod identity;
+mod kinds;
+pub mod ledger;
+mod raw;
+pub mod record;
+pub mod ring;
+mod size;
+pub mod writer;
 
 pub use definition::{ContextId, Definition, FrameId, ModuleId, NameId, StackId, ThreadId};
 pub use dictionary::{Dictionary, MAX_STACK_DEPTH};
+pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
+pub use kinds::*;
+pub use raw::RawEvent;
+pub use size::{Bytes, parse_size};

@@ -1,0 +1,224 @@
+//! The events of a trace.
+//!
+//! To extend the format, add an operation with a new tag, or a field at the end of one. Tags and
+//! field orders that are released never change.
+
+use crate::kinds::*;
+use crate::raw::{Field, FieldCursor, RawEvent, Shape, Storage};
+use crate::{ContextId, StackId, ThreadId};
+
+/// The driver's code for "out of memory". PyTorch's failures carry it too.
+pub const OUT_OF_MEMORY: u16 = 2;
+/// The stream of an event that ran on the per-thread default stream. The legacy default is 0.
+pub const PER_THREAD_STREAM: u64 = 2;
+
+/// One call of the program, or one measurement.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Event {
+    /// Nanoseconds since the trace began, to the microsecond: when the call returned, or, for one
+    /// that releases memory, when it began.
+    pub time: u64,
+    /// Host time spent in the call, in nanoseconds, to 100 ns. 0 where it was not measured.
+    pub duration: u64,
+    pub thread: ThreadId,
+    pub stack: StackId,
+    /// The entry point, named by [`Dictionary::api`](crate::Dictionary::api).
+    pub api: u16,
+    /// The driver's result. If it is not 0, `op` is what was attempted.
+    pub status: u16,
+    /// The device's ordinal in this process.
+    pub device: u8,
+    pub context: ContextId,
+    pub stream: u64,
+    pub op: Op,
+}
+
+macro_rules! operations {
+    ($($(#[$doc:meta])* $name:ident = $tag:literal $({
+        $($(#[$field_doc:meta])* $field:ident: $type:ty as $storage:ident,)*
+    })?,)*) => {
+        /// What an event says.
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub enum Op {
+            /// From a newer release.
+            #[default]
+            Unknown,
+            $($(#[$doc])* $name $({ $($(#[$field_doc])* $field: $type,)* })?,)*
+        }
+
+        impl Op {
+            #[inline]
+            fn store(self, raw: &mut RawEvent) {
+                let mut cursor = FieldCursor::default();
+                raw.shape.tag = match self {
+                    Self::Unknown => u8::MAX,
+                    $(Self::$name $({ $($field,)* })? => {
+                        $($(cursor.put(raw, Storage::$storage, $field.to_word());)*)?
+                        $tag
+                    })*
+                };
+            }
+
+            #[inline]
+            fn load(raw: &RawEvent) -> Option<Self> {
+                let mut cursor = FieldCursor::default();
+                Some(match raw.shape.tag {
+                    $($tag => Self::$name $({
+                        $($field: Field::from_word(cursor.take(raw, Storage::$storage))?,)*
+                    })?,)*
+                    _ => return None,
+                })
+            }
+        }
+    };
+}
+
+operations! {
+    Alloc = 1 {
+        kind: MemoryKind as Trait,
+        flags: AllocFlags as Trait,
+        address: u64 as Address,
+        size: u64 as Number,
+    },
+    /// For a virtual-memory handle or an import, this drops one reference.
+    Free = 2 {
+        space: Space as Trait,
+        address: u64 as Address,
+    },
+    /// Maps a virtual-memory handle, which then lives until it is unmapped.
+    Map = 3 {
+        address: u64 as Address,
+        size: u64 as Number,
+        handle: u64 as Number,
+    },
+    Unmap = 4 {
+        address: u64 as Address,
+        size: u64 as Number,
+    },
+    RetainHandle = 5 {
+        handle: u64 as Number,
+    },
+    Copy = 6 {
+        source: Side as Trait,
+        destination: Side as Trait,
+        flags: CopyFlags as Trait,
+        /// These differ from the event's device only where the call or the driver named another.
+        source_device: u8 as Trait,
+        destination_device: u8 as Trait,
+        from: u64 as Address,
+        to: u64 as Address,
+        bytes: u64 as Number,
+        /// For a 2D or 3D copy, the pitch of its device side; otherwise 0.
+        pitch: u64 as Number,
+    },
+    Prefetch = 7 {
+        address: u64 as Address,
+        size: u64 as Number,
+        /// A device ordinal, or -1 for the host.
+        target: i64 as Number,
+    },
+    Advise = 8 {
+        /// The driver's `CUmem_advise`.
+        advice: u8 as Trait,
+        address: u64 as Address,
+        size: u64 as Number,
+        target: i64 as Number,
+    },
+    Sync = 9 {
+        scope: SyncScope as Trait,
+    },
+    ContextCreate = 10 {
+        primary: bool as Trait,
+    },
+    /// The event's context ended, by destruction, reset or last release, with the memory in it.
+    ContextDestroy = 11,
+    ModuleLoad = 12,
+    ModuleUnload = 13,
+    StreamCreate = 14 {
+        non_blocking: bool as Trait,
+    },
+    StreamDestroy = 15,
+    CaptureBegin = 16,
+    CaptureEnd = 17,
+    /// A launch of a kernel or graph. Only those that fail are recorded.
+    Launch = 18,
+    SetLimit = 19 {
+        /// The driver's `CUlimit`.
+        limit: u8 as Trait,
+        value: u64 as Number,
+    },
+    /// A call that only its `api` describes, such as a graph's instantiation or a pool's trim.
+    Other = 20,
+    /// Device memory that the driver took, or gave back, measured around one call.
+    Overhead = 64 {
+        cause: OverheadCause as Trait,
+        bytes: i64 as Number,
+    },
+    /// The driver's figures for the whole card.
+    DeviceSample = 65 {
+        /// Whether the card's processes follow, as `ProcessSample`s that replace the last list.
+        lists_processes: bool as Trait,
+        free: u64 as Number,
+        total: u64 as Number,
+    },
+    ProcessSample = 66 {
+        whose: Whose as Trait,
+        pid: u32 as Number,
+        bytes: u64 as Number,
+    },
+    /// What the driver holds for stream-ordered and graph allocations, in use or not.
+    DriverPoolSample = 67 {
+        stream_ordered: u64 as Number,
+        graph: u64 as Number,
+    },
+    /// Host memory. A figure that is unknown or unlimited is 0.
+    HostSample = 68 {
+        resident: u64 as Number,
+        cgroup_used: u64 as Number,
+        cgroup_limit: u64 as Number,
+        machine_available: u64 as Number,
+        machine_total: u64 as Number,
+    },
+    /// Events are missing here.
+    Gap = 69 {
+        lost: u64 as Number,
+    },
+}
+
+impl Op {
+    /// Whether this is a call of the program, not something that we measured or noted.
+    pub fn is_call(&self) -> bool {
+        !matches!(
+            self,
+            Self::Unknown
+                | Self::Overhead { .. }
+                | Self::DeviceSample { .. }
+                | Self::ProcessSample { .. }
+                | Self::DriverPoolSample { .. }
+                | Self::HostSample { .. }
+                | Self::Gap { .. }
+        )
+    }
+}
+
+impl From<&Event> for RawEvent {
+    #[inline]
+    fn from(event: &Event) -> Self {
+        let Event { time, duration, thread, stack, api, status, device, context, stream, op } =
+            *event;
+        let shape =
+            Shape { device, api, status, thread, stack, context, stream, ..Shape::default() };
+        let mut raw = Self { shape, time, duration, ..Self::default() };
+        op.store(&mut raw);
+        raw
+    }
+}
+
+impl From<&RawEvent> for Event {
+    #[inline]
+    fn from(raw: &RawEvent) -> Self {
+        let Shape { device, api, status, thread, stack, context, stream, .. } = raw.shape;
+        let (time, duration, op) = (raw.time, raw.duration, Op::load(raw).unwrap_or_default());
+        Self { time, duration, thread, stack, api, status, device, context, stream, op }
+    }
+}

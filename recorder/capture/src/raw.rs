@@ -1,0 +1,109 @@
+//! An event as plain numbers: the form that the ring and the chunks store.
+//!
+//! A raw event says how many values it has and which are addresses, so a reader can pass over
+//! kinds and fields that are newer than it.
+
+use crate::{ContextId, NameId, StackId, ThreadId};
+
+/// The most fields of an operation that change from call to call.
+pub const MAX_VALUES: usize = 6;
+
+/// The part of an event that repeats whenever the same line of the program runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Shape {
+    pub tag: u8,
+    pub value_count: u8,
+    /// Bit n is set if value n is an address.
+    pub address_mask: u8,
+    pub device: u8,
+    pub api: u16,
+    pub status: u16,
+    pub thread: ThreadId,
+    pub stack: StackId,
+    pub context: ContextId,
+    pub stream: u64,
+    /// The operation's one-byte fields, the first in the lowest byte.
+    pub traits: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RawEvent {
+    pub shape: Shape,
+    pub time: u64,
+    pub duration: u64,
+    pub values: [u64; MAX_VALUES],
+}
+
+/// A field of an operation.
+pub(crate) trait Field: Sized {
+    fn to_word(self) -> u64;
+    fn from_word(word: u64) -> Option<Self>;
+}
+
+macro_rules! fields {
+    ($($type:ty: |$value:ident| $to:expr, |$word:ident| $from:expr;)*) => {$(
+        impl Field for $type {
+            fn to_word(self) -> u64 {
+                let $value = self;
+                $to
+            }
+
+            fn from_word($word: u64) -> Option<Self> {
+                Some($from)
+            }
+        }
+    )*};
+}
+
+fields! {
+    u64: |value| value, |word| word;
+    u32: |value| value.into(), |word| word as u32;
+    u8: |value| value.into(), |word| word as u8;
+    bool: |value| value.into(), |word| word != 0;
+    i64: |value| ((value << 1) ^ (value >> 63)) as u64, |word| (word >> 1) as i64 ^ -((word & 1) as i64);
+    NameId: |value| value.0.into(), |word| NameId(word as u32);
+}
+
+/// How a field is stored.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Storage {
+    /// One byte of the shape.
+    Trait,
+    Number,
+    /// A number that is stored as its distance from the previous address.
+    Address,
+}
+
+/// Walks a raw event's fields in the order of their declaration.
+#[derive(Default)]
+pub(crate) struct FieldCursor {
+    traits: usize,
+    values: usize,
+}
+
+impl FieldCursor {
+    #[inline]
+    pub fn put(&mut self, raw: &mut RawEvent, storage: Storage, word: u64) {
+        if storage == Storage::Trait {
+            raw.shape.traits |= (word & 0xff) << (8 * self.traits);
+            self.traits += 1;
+        } else {
+            raw.values[self.values] = word;
+            raw.shape.address_mask |= u8::from(storage == Storage::Address) << self.values;
+            self.values += 1;
+            raw.shape.value_count += 1;
+        }
+    }
+
+    /// A field that an older writer did not have reads as 0.
+    #[inline]
+    pub fn take(&mut self, raw: &RawEvent, storage: Storage) -> u64 {
+        if storage == Storage::Trait {
+            self.traits += 1;
+            (raw.shape.traits >> (8 * (self.traits - 1))) & 0xff
+        } else {
+            self.values += 1;
+            raw.values[self.values - 1]
+        }
+    }
+}
