@@ -1,5 +1,9 @@
-//! Reads traces and explains them.
+//! Reads traces and explains them. It prints nothing.
 
 #![forbid(unsafe_code)]
 
+mod error;
 pub mod symbols;
+pub mod trace;
+
+pub use error::{Error, Problem};

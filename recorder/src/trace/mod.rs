@@ -1,0 +1,151 @@
+//! Reading a trace: its dictionary, how it ended, what it lacks, and its events.
+
+mod builder;
+mod leftover;
+mod liveness;
+mod open;
+mod replay;
+mod storage;
+
+pub use builder::TraceBuilder;
+pub use leftover::note_ending;
+pub use replay::Replay;
+
+use gpumemtrace_capture::format::{Ending, decode_events, from_message_pack};
+use gpumemtrace_capture::ledger::Ledger;
+use gpumemtrace_capture::{Dictionary, Event};
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+use storage::{Chunk, Storage};
+
+/// One process's trace, as it stood when it was opened. Events are read on demand, through a
+/// [`Replay`]; to follow a running process, open it again and [resume](Replay::resume).
+pub struct Trace {
+    path: PathBuf,
+    storage: Storage,
+    dictionary: Arc<Dictionary>,
+    ending: Option<Ending>,
+    ended: Ended,
+    /// The events chunks, in order.
+    spans: Vec<Chunk>,
+    checkpoints: Vec<Chunk>,
+    /// The events after the last chunk, from the ring.
+    tail: Vec<Event>,
+    positions: Range<u64>,
+    end_time: u64,
+    lost_events: u64,
+    damage: Mutex<BTreeSet<Damage>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ended {
+    Exit,
+    Abrupt,
+    Running,
+}
+
+/// Something that a trace file should have and does not.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Damage {
+    Header,
+    /// The chunk at this byte fails its checksum.
+    Chunk {
+        offset: u64,
+    },
+    /// This many chunks are missing before the one at this byte.
+    MissingChunks {
+        offset: u64,
+        count: u64,
+    },
+    CutOff,
+    /// The last events are in a ring in the shared memory of the machine that ran the program.
+    MissingTail,
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Header => write!(formatter, "the file's header is damaged"),
+            Self::Chunk { offset } => write!(formatter, "the chunk at byte {offset} is damaged"),
+            Self::MissingChunks { offset, count } => {
+                write!(formatter, "{count} chunk(s) before byte {offset} are damaged or missing")
+            }
+            Self::CutOff => write!(formatter, "the file is cut off: its last events are missing"),
+            Self::MissingTail => write!(
+                formatter,
+                "up to the last second of events is missing: it is in /dev/shm on the machine \
+                 that ran the program, where `gpumemtrace report` merges it in"
+            ),
+        }
+    }
+}
+
+impl Trace {
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn dictionary(&self) -> &Arc<Dictionary> {
+        &self.dictionary
+    }
+
+    pub fn ended(&self) -> Ended {
+        self.ended
+    }
+
+    /// The exit status or signal, where it is known.
+    pub fn ending(&self) -> Option<Ending> {
+        self.ending
+    }
+
+    /// The positions of the events that the file has. They start above 0 if the size cap has
+    /// dropped older ones.
+    pub fn positions(&self) -> Range<u64> {
+        self.positions.clone()
+    }
+
+    /// The time of the last event.
+    pub fn end_time(&self) -> u64 {
+        self.end_time
+    }
+
+    /// What is known to be wrong with the file. A full replay can add to it.
+    pub fn damage(&self) -> Vec<Damage> {
+        self.damage.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+    }
+
+    fn note_damaged(&self, chunk: &Chunk) {
+        let damage = Damage::Chunk { offset: chunk.offset };
+        self.damage.lock().unwrap_or_else(PoisonError::into_inner).insert(damage);
+    }
+
+    /// Fills `events` from the first intact run that ends after `position`, and returns the
+    /// position of that run's first event.
+    fn read_from(&self, position: u64, events: &mut Vec<Event>) -> Option<u64> {
+        let end_of = |span: &Chunk| span.header.first_event + u64::from(span.header.event_count);
+        for span in &self.spans[self.spans.partition_point(|span| end_of(span) <= position)..] {
+            events.clear();
+            let payload = self.storage.payload(span);
+            match payload.and_then(|bytes| decode_events(&bytes, span.header.event_count, events)) {
+                Some(()) => return Some(span.header.first_event),
+                None => self.note_damaged(span),
+            }
+        }
+        events.clone_from(&self.tail);
+        (position < self.positions.end && !events.is_empty())
+            .then(|| self.positions.end - events.len() as u64)
+    }
+
+    fn read_checkpoint(&self, chunk: &Chunk) -> Option<Ledger> {
+        let ledger = self.storage.payload(chunk).and_then(|bytes| from_message_pack(&bytes));
+        let ledger = ledger.filter(|ledger: &Ledger| ledger.position() == chunk.header.first_event);
+        if ledger.is_none() {
+            self.note_damaged(chunk);
+        }
+        ledger
+    }
+}
