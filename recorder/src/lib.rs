@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+pub mod input;
 pub mod symbols;
 pub mod trace;
 
