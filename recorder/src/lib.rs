@@ -4,6 +4,7 @@
 
 mod error;
 pub mod input;
+pub mod simulate;
 pub mod symbols;
 pub mod trace;
 

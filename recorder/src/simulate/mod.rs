@@ -1,0 +1,227 @@
+//! Replays a trace's requests under other allocators and capacities.
+
+mod card;
+mod policy;
+mod pooled;
+#[cfg(test)]
+mod tests;
+mod torch;
+mod workload;
+
+use gpumemtrace_pool::{Backing, PAGE};
+use serde::Serialize;
+
+use crate::trace::Trace;
+use policy::Policy;
+use workload::{Step, Workload};
+
+/// The split limits that are tried, beside the one that the run had.
+const SPLIT_LIMITS_MIB: [u64; 2] = [128, 512];
+/// A setting is comfortable if it leaves this share of the room spare.
+const SPARE_DIVISOR: u64 = 20;
+/// PyTorch may round a request up by this much before it asks the driver.
+const ROUNDING_BYTES: u64 = 20 << 20;
+
+/// Where the capacity of a replay comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CapacitySource {
+    Chosen,
+    /// The recorded card.
+    Card,
+    /// The run failed with the card not full, so it had a cap of its own: the most it was seen to get.
+    Cap,
+    /// The trace does not say, and the replay has no limit.
+    Unknown,
+}
+
+/// One device's requests under each allocator.
+#[derive(Clone, Debug, Serialize)]
+pub struct Simulation {
+    pub device: u8,
+    pub requests: u64,
+    pub peak_requested_bytes: u64,
+    /// The request that the recorded run was refused. It is part of the replay.
+    pub failed_request_bytes: Option<u64>,
+    pub recorded_peak_reserved_bytes: u64,
+    pub capacity_bytes: Option<u64>,
+    pub capacity_source: CapacitySource,
+    /// Of the capacity, what the context, the driver and other processes took.
+    pub outside_bytes: u64,
+    pub allocators: Vec<Outcome>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Outcome {
+    pub allocator: String,
+    /// The variables that select it, ready for a shell. `None` if this program cannot use it.
+    pub settings: Option<String>,
+    pub as_recorded: bool,
+    pub best: bool,
+    pub fits: bool,
+    /// Includes the bytes outside the replay. `None` if no card is large enough.
+    pub smallest_card_bytes: Option<u64>,
+    /// This and the calls are at the capacity if it fits, and with no limit otherwise.
+    pub peak_reserved_bytes: u64,
+    pub driver_calls: u64,
+}
+
+impl Simulation {
+    /// The one to use: it fits if any does, and otherwise needs the least.
+    pub fn best(&self) -> Option<&Outcome> {
+        self.allocators.iter().find(|outcome| outcome.best)
+    }
+}
+
+/// Replays each device's requests on a card of `capacity` bytes, or on what the run had.
+pub fn simulate(trace: &Trace, capacity: Option<u64>) -> Vec<Simulation> {
+    let workloads = workload::extract(trace, u64::MAX);
+    workloads.iter().map(|(&device, workload)| compare(trace, device, workload, capacity)).collect()
+}
+
+fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) -> Simulation {
+    let card_bytes = trace.dictionary().devices.get(&device).map_or(0, |device| device.total_bytes);
+    let (capacity, capacity_source, outside) = capacity(workload, card_bytes, chosen);
+    let room = capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(outside));
+    let (requests, peak_requested) = demand(workload);
+    let recorded = recorded_policy(trace, workload);
+
+    let evaluate = |policy: Policy| {
+        let limited = policy.run(workload, room);
+        let fits = limited.refused.is_none();
+        let (run, too_small) =
+            if fits { (limited, 0) } else { (policy.run(workload, u64::MAX), room) };
+        let too_small = too_small.max(peak_requested.saturating_sub(PAGE));
+        let least = run.refused.is_none().then(|| policy.least_room(workload, too_small, run.peak));
+        Outcome {
+            allocator: policy.name(),
+            settings: policy.settings(workload.has_tensors),
+            as_recorded: policy == recorded,
+            best: false,
+            fits,
+            smallest_card_bytes: least.map(|least| least.saturating_add(outside)),
+            peak_reserved_bytes: run.peak,
+            driver_calls: run.calls,
+        }
+    };
+    let policies = policies(workload, recorded);
+    let mut allocators: Vec<Outcome> = std::thread::scope(|scope| {
+        let runs: Vec<_> =
+            policies.iter().map(|&policy| scope.spawn(move || evaluate(policy))).collect();
+        runs.into_iter()
+            .map(|run| run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    });
+
+    let comfortable =
+        capacity.map_or(u64::MAX, |capacity| capacity - capacity.min(room) / SPARE_DIVISOR);
+    let usable =
+        policies.iter().zip(&mut allocators).filter(|(_, outcome)| outcome.settings.is_some());
+    let best = usable.min_by_key(|(policy, outcome)| {
+        // A PyTorch program keeps its cache if it can: without one, every free waits for the device.
+        let uncached = outcome.fits && !matches!(policy, Policy::Torch { .. });
+        let shortfall = outcome.smallest_card_bytes.unwrap_or(u64::MAX).saturating_sub(comfortable);
+        // Another setting has to halve the calls to be worth a change.
+        let calls =
+            if outcome.as_recorded { outcome.driver_calls / 2 } else { outcome.driver_calls };
+        (!outcome.fits, uncached, shortfall, calls)
+    });
+    if let Some((_, outcome)) = best {
+        outcome.best = true;
+    }
+    Simulation {
+        device,
+        requests,
+        peak_requested_bytes: peak_requested,
+        failed_request_bytes: workload.failure.map(|failure| failure.request.size),
+        recorded_peak_reserved_bytes: workload.peak_held,
+        capacity_bytes: capacity,
+        capacity_source,
+        outside_bytes: outside,
+        allocators,
+    }
+}
+
+/// The capacity to replay at, its source, and the part of it that the program cannot have.
+fn capacity(
+    workload: &Workload,
+    card_bytes: u64,
+    chosen: Option<u64>,
+) -> (Option<u64>, CapacitySource, u64) {
+    let mut samples = workload.outside.clone();
+    samples.sort_unstable();
+    let usual = samples.get(samples.len() / 2).copied().unwrap_or(0);
+    let at_failure = workload.failure.map(|failure| match failure.sample {
+        Some((free, total)) if free < failure.request.size.saturating_add(ROUNDING_BYTES) => {
+            let room = failure.held.saturating_add(free);
+            (total.max(room), CapacitySource::Card, total.saturating_sub(room))
+        }
+        _ => {
+            (workload.peak_held.max(failure.held).saturating_add(usual), CapacitySource::Cap, usual)
+        }
+    });
+    match (chosen, at_failure) {
+        (Some(_), _) => {
+            (chosen, CapacitySource::Chosen, at_failure.map_or(usual, |(.., outside)| outside))
+        }
+        (None, Some((capacity, source, outside))) => (Some(capacity), source, outside),
+        (None, None) if card_bytes > 0 => (Some(card_bytes), CapacitySource::Card, usual),
+        (None, None) => (None, CapacitySource::Unknown, usual),
+    }
+}
+
+/// The number of requests, and the most bytes that they needed at once.
+fn demand(workload: &Workload) -> (u64, u64) {
+    let mut sizes = vec![0; workload.slots as usize];
+    let (mut requests, mut live, mut peak) = (0, 0u128, 0);
+    for step in &workload.steps {
+        match *step {
+            Step::Allocate(request) => {
+                sizes[request.slot as usize] = request.size;
+                live += u128::from(request.size);
+                (requests, peak) = (requests + 1, live.max(peak));
+            }
+            Step::Free { slot } => live -= u128::from(sizes[slot as usize]),
+            Step::EmptyCache | Step::Withdrawn => {}
+        }
+    }
+    (requests, u64::try_from(peak).unwrap_or(u64::MAX))
+}
+
+fn recorded_policy(trace: &Trace, workload: &Workload) -> Policy {
+    let environment = &trace.dictionary().process.environment;
+    let values = |suffix| {
+        environment.iter().filter(move |(name, _)| name.ends_with(suffix)).map(|(_, value)| value)
+    };
+    if workload.has_tensors {
+        let mut options = values("_ALLOC_CONF")
+            .flat_map(|value| value.split(','))
+            .filter_map(|option| option.split_once(':'));
+        let max_split = options.find(|(name, _)| name.trim() == "max_split_size_mb");
+        let max_split_mib = max_split.and_then(|(_, mib)| mib.trim().parse().ok());
+        Policy::Torch { expandable: workload.has_expandable_segments, max_split_mib }
+    } else if !workload.pooled {
+        Policy::Driver
+    } else if values("GPUMEMTRACE_POOL").any(|value| value.trim().eq_ignore_ascii_case("vmm")) {
+        Policy::Pool(Backing::Virtual)
+    } else {
+        Policy::Pool(Backing::Whole)
+    }
+}
+
+fn policies(workload: &Workload, recorded: Policy) -> Vec<Policy> {
+    let mut policies =
+        vec![Policy::Driver, Policy::Pool(Backing::Whole), Policy::Pool(Backing::Virtual)];
+    policies
+        .extend([false, true].map(|expandable| Policy::Torch { expandable, max_split_mib: None }));
+    if workload.has_tensors {
+        policies.extend(
+            SPLIT_LIMITS_MIB
+                .map(|mib| Policy::Torch { expandable: false, max_split_mib: Some(mib) }),
+        );
+    }
+    if !policies.contains(&recorded) {
+        policies.push(recorded);
+    }
+    policies
+}

@@ -1,0 +1,229 @@
+//! What a program asked of each device, taken from its trace and freed of the allocator that served it.
+
+use std::collections::BTreeMap;
+
+use gpumemtrace_capture::ledger::{Block, Fate, Observer};
+use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, StackId};
+use gpumemtrace_pool::{MAX_SHARED, PAGE};
+use rustc_hash::FxHashMap;
+
+use crate::trace::{Replay, Trace};
+
+/// Who could serve a request.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Route {
+    Tensor,
+    /// A plain `cudaMalloc`.
+    Malloc,
+    /// Arrays, virtual memory and the like, which always go to the driver.
+    Driver,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub size: u64,
+    /// A small number for the stream and graph capture, since PyTorch keeps their blocks apart.
+    pub stream: u16,
+    pub route: Route,
+    /// Names the block until it is freed.
+    pub slot: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    Allocate(Request),
+    Free {
+        slot: u32,
+    },
+    EmptyCache,
+    /// An allocation that turned out to be PyTorch's segment.
+    Withdrawn,
+}
+
+/// The last request that the recorded run was refused, unless the same code got its memory later.
+#[derive(Clone, Copy)]
+pub(super) struct Failure {
+    step: usize,
+    stack: StackId,
+    pub request: Request,
+    /// What the run held then, and the card's free and total bytes as sampled nearest to then.
+    pub held: u64,
+    pub sample: Option<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub(super) struct Workload {
+    pub steps: Vec<Step>,
+    pub slots: u32,
+    pub failure: Option<Failure>,
+    pub has_tensors: bool,
+    pub has_expandable_segments: bool,
+    pub pooled: bool,
+    /// The most that the recorded run held from the driver.
+    pub peak_held: u64,
+    /// At each sample of the card, its use beyond what the run held.
+    pub outside: Vec<u64>,
+    held: u64,
+    sample: Option<(u64, u64)>,
+    /// Whether the driver has refused PyTorch since its last tensor, so that its releases are not the program's wish.
+    under_pressure: bool,
+    /// By serial, the slot and the step of each live request.
+    live: FxHashMap<u64, (u32, usize)>,
+    spare_slots: Vec<u32>,
+    streams: FxHashMap<(u64, bool), u16>,
+}
+
+/// What a block takes of the card.
+fn footprint(block: &Block) -> u64 {
+    let from_driver = block.kind.is_device() && !block.flags.contains(AllocFlags::POOLED);
+    match block.size {
+        _ if !from_driver && block.kind != MemoryKind::PoolSlab => 0,
+        ..=MAX_SHARED => block.size,
+        size => size.checked_next_multiple_of(PAGE).unwrap_or(size),
+    }
+}
+
+impl Workload {
+    fn request(&mut self, kind: MemoryKind, flags: AllocFlags, size: u64, stream: u64) -> Request {
+        let route = match kind {
+            MemoryKind::Tensor => Route::Tensor,
+            MemoryKind::Device => Route::Malloc,
+            MemoryKind::StreamOrdered if flags.contains(AllocFlags::TORCH) => Route::Tensor,
+            _ => Route::Driver,
+        };
+        self.has_tensors |= route == Route::Tensor;
+        let next = self.streams.len() as u16;
+        let stream =
+            *self.streams.entry((stream, flags.contains(AllocFlags::IN_CAPTURE))).or_insert(next);
+        let slot = self.spare_slots.pop().unwrap_or_else(|| {
+            self.slots += 1;
+            self.slots - 1
+        });
+        Request { size: size.max(1), stream, route, slot }
+    }
+
+    fn born(&mut self, block: &Block) {
+        self.held = self.held.saturating_add(footprint(block));
+        self.pooled |= block.flags.contains(AllocFlags::POOLED);
+        if block.is_segment() {
+            self.has_expandable_segments |= block.kind == MemoryKind::Physical;
+        } else if block.is_in_use() {
+            // Only here: the pages that PyTorch gathers for a request that then fails are not the run's peak.
+            self.peak_held = self.peak_held.max(self.held);
+            self.under_pressure &= !block.is_tensor();
+            self.failure
+                .take_if(|failure| failure.stack == block.stack && block.stack != StackId::NONE);
+            let request = self.request(block.kind, block.flags, block.size, block.stream);
+            self.live.insert(block.serial, (request.slot, self.steps.len()));
+            self.steps.push(Step::Allocate(request));
+        }
+    }
+
+    fn died(&mut self, block: &Block) {
+        self.held = self.held.saturating_sub(footprint(block));
+        if let Some((slot, _)) = self.live.remove(&block.serial) {
+            self.spare_slots.push(slot);
+            self.steps.push(Step::Free { slot });
+        } else if block.is_segment()
+            && !self.under_pressure
+            && !matches!(self.steps.last(), Some(Step::EmptyCache))
+        {
+            self.steps.push(Step::EmptyCache);
+        }
+    }
+
+    fn became_segment(&mut self, block: &Block) {
+        self.has_expandable_segments |= block.kind == MemoryKind::Physical;
+        if let Some((_, step)) = self.live.remove(&block.serial) {
+            self.steps[step] = Step::Withdrawn;
+        }
+    }
+
+    fn refused(&mut self, event: &Event, kind: MemoryKind, flags: AllocFlags, size: u64) {
+        if kind != MemoryKind::StreamOrdered
+            && kind != MemoryKind::Tensor
+            && flags.contains(AllocFlags::TORCH)
+            && self.has_tensors
+        {
+            self.under_pressure = true;
+            return;
+        }
+        // A snapshot does not show the driver's refusal, only the releases that follow it.
+        if let Some(last @ Step::EmptyCache) = self.steps.last_mut() {
+            *last = Step::Withdrawn;
+        }
+        let request = self.request(kind, flags, size, event.stream);
+        let (step, stack, held, sample) = (self.steps.len(), event.stack, self.held, self.sample);
+        self.failure = Some(Failure { step, stack, request, held, sample });
+    }
+
+    fn sampled(&mut self, free: u64, total: u64) {
+        self.sample = Some((free, total));
+        if total > 0 {
+            self.outside.push(total.saturating_sub(free).saturating_sub(self.held));
+        }
+        if let Some(failure) =
+            self.failure.as_mut().filter(|f| (f.step, f.held) == (self.steps.len(), self.held))
+        {
+            failure.sample = self.sample;
+        }
+    }
+
+    /// The refused request is replayed where it was made. Nothing is known of its life, so it ends at once.
+    fn insert_failure(&mut self) {
+        if let Some(Failure { step, request, .. }) = self.failure {
+            self.steps
+                .splice(step..step, [Step::Allocate(request), Step::Free { slot: request.slot }]);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Devices(BTreeMap<u8, Workload>);
+
+impl Devices {
+    fn of(&mut self, device: u8) -> &mut Workload {
+        self.0.entry(device).or_default()
+    }
+}
+
+impl Observer for Devices {
+    fn born(&mut self, block: &Block) {
+        self.of(block.device).born(block);
+    }
+
+    fn died(&mut self, block: &Block, _: Fate) {
+        self.of(block.device).died(block);
+    }
+
+    fn became_segment(&mut self, block: &Block) {
+        self.of(block.device).became_segment(block);
+    }
+}
+
+/// The workload of each device that has one, up to and including the event at position `last`.
+pub(super) fn extract(trace: &Trace, last: u64) -> BTreeMap<u8, Workload> {
+    let mut devices = Devices::default();
+    let mut replay = Replay::new(trace, &mut devices);
+    // The card's sample may come just after the failure that prompted it.
+    let wanted = |position, event: &Event| position <= last || !event.op.is_call();
+    while let (position, Some(event)) =
+        (replay.ledger().position(), replay.peek(&mut devices).copied())
+        && wanted(position, &event)
+    {
+        replay.step(&mut devices);
+        match event.op {
+            Op::Alloc { kind, flags, size, .. }
+                if event.status == OUT_OF_MEMORY
+                    && (kind.is_device() || kind == MemoryKind::Tensor) =>
+            {
+                devices.of(event.device).refused(&event, kind, flags, size);
+            }
+            Op::DeviceSample { free, total, .. } => devices.of(event.device).sampled(free, total),
+            _ => {}
+        }
+    }
+    devices.0.values_mut().for_each(Workload::insert_failure);
+    devices.0.retain(|_, workload| !workload.steps.is_empty());
+    devices.0
+}
