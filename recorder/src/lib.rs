@@ -3,7 +3,9 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod import;
 pub mod input;
+mod pickle;
 pub mod simulate;
 pub mod symbols;
 pub mod trace;

@@ -5,7 +5,7 @@
 
 use crate::kinds::*;
 use crate::raw::{Field, FieldCursor, RawEvent, Shape, Storage};
-use crate::{ContextId, StackId, ThreadId};
+use crate::{ContextId, NameId, StackId, ThreadId};
 
 /// The driver's code for "out of memory". PyTorch's failures carry it too.
 pub const OUT_OF_MEMORY: u16 = 2;
@@ -149,6 +149,23 @@ operations! {
     },
     /// A call that only its `api` describes, such as a graph's instantiation or a pool's trim.
     Other = 20,
+    /// The program let go of a tensor that another stream still uses. Its `Free` comes later.
+    FreeRequested = 32 {
+        address: u64 as Address,
+    },
+    /// A named stretch of the program begins.
+    PhaseBegin = 33 {
+        name: NameId as Number,
+        key: u64 as Number,
+    },
+    /// Ends the latest phase with this key that is still open.
+    PhaseEnd = 34 {
+        key: u64 as Number,
+    },
+    /// A named moment.
+    Mark = 35 {
+        name: NameId as Number,
+    },
     /// Device memory that the driver took, or gave back, measured around one call.
     Overhead = 64 {
         cause: OverheadCause as Trait,
@@ -191,6 +208,9 @@ impl Op {
         !matches!(
             self,
             Self::Unknown
+                | Self::PhaseBegin { .. }
+                | Self::PhaseEnd { .. }
+                | Self::Mark { .. }
                 | Self::Overhead { .. }
                 | Self::DeviceSample { .. }
                 | Self::ProcessSample { .. }

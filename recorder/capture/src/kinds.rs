@@ -171,6 +171,8 @@ flag_sets! {
         POOLED = 3,
         /// It holds a framework's tensors. The ledger sets this when it finds one inside.
         SEGMENT = 4,
+        /// A tensor whose free waits for another stream. Only PyTorch's snapshots show this.
+        PENDING_FREE = 5,
     }
 
     /// Circumstances of a copy.

@@ -1,6 +1,6 @@
 //! From the paths that a user gave to the files that they mean.
 
-use super::sniff::Content;
+use super::sniff::{self, Content};
 use super::{Source, job};
 use crate::{Error, Problem};
 use rustc_hash::FxHashSet;
@@ -53,22 +53,20 @@ fn expand(path: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(folders.flat_map(|folder| inputs_in(&folder).unwrap_or_default()).collect())
 }
 
+/// A folder's traces, or failing that its snapshots.
 /// A file that is named as a trace counts even if it is none, so that the user hears of it.
 fn inputs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = entries(folder)?;
-    files.retain(|file| {
-        file.is_file() && (has_extension(file, "gmt") || content(file) == Some(Content::Trace))
-    });
-    Ok(files)
-}
-
-fn content(file: &Path) -> Option<Content> {
-    Source::open(file).ok().map(|source| Content::of(&source.head))
-}
-
-fn has_extension(file: &Path, extension: &str) -> bool {
-    let name = file.to_string_lossy();
-    name.trim_end_matches(".gz").rsplit_once('.').is_some_and(|(_, found)| found == extension)
+    let (mut traces, mut snapshots) = (Vec::new(), Vec::new());
+    for file in entries(folder)?.into_iter().filter(|entry| entry.is_file()) {
+        let head = Source::open(&file).map(|source| source.head).unwrap_or_default();
+        let is_named_as_trace = file.to_string_lossy().trim_end_matches(".gz").ends_with(".gmt");
+        if is_named_as_trace || Content::of(&head) == Content::Trace {
+            traces.push(file);
+        } else if sniff::is_snapshot(&head) {
+            snapshots.push(file);
+        }
+    }
+    Ok(if traces.is_empty() { snapshots } else { traces })
 }
 
 /// Hidden files are left out: they are copies in progress, or macOS's `._` companions.

@@ -66,7 +66,8 @@ impl Member {
 
     fn is_related_to(&self, other: &Self) -> bool {
         let (a, b) = (&self.process, &other.process);
-        a.host == b.host
+        a.imported_from.is_none()
+            && a.host == b.host
             && (a.parent_pid == b.parent_pid || a.parent_pid == b.pid || a.pid == b.parent_pid)
     }
 

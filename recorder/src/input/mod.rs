@@ -7,7 +7,7 @@ mod sniff;
 pub use find::find;
 
 use crate::trace::Trace;
-use crate::{Error, Problem};
+use crate::{Error, Problem, import};
 use flate2::read::MultiGzDecoder;
 use gpumemtrace_capture::Bytes;
 use sniff::{Content, HEAD_BYTES};
@@ -27,8 +27,12 @@ pub fn open(path: &Path) -> Result<Trace, Error> {
     let at = |problem: Problem| problem.at(path);
     let source = Source::open(path).map_err(at)?;
     match Content::of(&source.head) {
-        Content::Trace if source.gzipped_bytes.is_none() => Trace::open(path),
+        Content::Trace if !source.gzipped => Trace::open(path),
         Content::Trace => Trace::from_bytes(path, source.read_all().map_err(at)?),
+        Content::Pickle => {
+            let convert = || import::torch_snapshot(&source.read_all()?, path);
+            Trace::from_bytes(path, convert().map_err(at)?)
+        }
         Content::Other(what) => Err(at(source.refuse(what))),
     }
 }
@@ -37,7 +41,8 @@ pub fn open(path: &Path) -> Result<Trace, Error> {
 struct Source {
     head: Vec<u8>,
     rest: Box<dyn Read>,
-    gzipped_bytes: Option<u64>,
+    file_bytes: u64,
+    gzipped: bool,
 }
 
 impl Source {
@@ -51,19 +56,28 @@ impl Source {
         let mut head = Vec::new();
         read_up_to(&mut file, HEAD_BYTES, &mut head)?;
         if !head.starts_with(b"\x1f\x8b") {
-            return Ok(Self { head, rest: Box::new(file), gzipped_bytes: None });
+            return Ok(Self {
+                head,
+                rest: Box::new(file),
+                file_bytes: metadata.len(),
+                gzipped: false,
+            });
         }
         file.rewind()?;
         head.clear();
         let mut rest = Box::new(MultiGzDecoder::new(file));
         read_up_to(&mut rest, HEAD_BYTES, &mut head)?;
-        Ok(Self { head, rest, gzipped_bytes: Some(metadata.len()) })
+        Ok(Self { head, rest, file_bytes: metadata.len(), gzipped: true })
     }
 
     fn read_all(mut self) -> Result<Vec<u8>, Problem> {
-        let plausible = |packed: u64| packed.saturating_mul(MAX_EXPANSION);
-        let limit = self.gzipped_bytes.map_or(MAX_BYTES, plausible);
-        let limit = limit.clamp(ALWAYS_ALLOWED_BYTES, MAX_BYTES);
+        if self.file_bytes > MAX_BYTES {
+            let limit = Bytes(MAX_BYTES);
+            return Err(Problem::Refused(format!(
+                "it is larger than {limit}, the limit for a snapshot or a gzipped trace"
+            )));
+        }
+        let limit = (self.file_bytes * MAX_EXPANSION).clamp(ALWAYS_ALLOWED_BYTES, MAX_BYTES);
         read_up_to(&mut self.rest, limit, &mut self.head)?;
         if self.head.len() as u64 <= limit {
             return Ok(self.head);
@@ -75,7 +89,7 @@ impl Source {
     }
 
     fn refuse(&self, what: &str) -> Problem {
-        let subject = if self.gzipped_bytes.is_some() { "unpacked, it" } else { "it" };
+        let subject = if self.gzipped { "unpacked, it" } else { "it" };
         Problem::Refused(format!(
             "not a gpumemtrace trace or a PyTorch memory snapshot: {subject} {what}"
         ))

@@ -7,6 +7,7 @@ pub(super) const HEAD_BYTES: u64 = 4096;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Content {
     Trace,
+    Pickle,
     /// Completes a sentence that starts with "it".
     Other(&'static str),
 }
@@ -39,6 +40,12 @@ impl Content {
             return Self::Other(what);
         }
         Self::Other(match head {
+            // Protocols 0 and 1 have no header.
+            [0x80, 2..=5, ..]
+            | [b'}' | b']', b'q', 0, ..]
+            | [b'(', b'd' | b'l', b'p', b'0', ..] => {
+                return Self::Pickle;
+            }
             [] => "is empty",
             [b'P', b'K', 3 | 5, ..] if contains(head, "data.pkl") => {
                 "looks like a checkpoint from torch.save; a memory snapshot is written by \
@@ -57,6 +64,14 @@ impl Content {
             _ => "holds binary data of an unknown kind",
         })
     }
+}
+
+/// Tells a snapshot from the other pickles that a folder may hold.
+pub(super) fn is_snapshot(head: &[u8]) -> bool {
+    Content::of(head) == Content::Pickle
+        && ["device_traces", "total_size", "allocator_settings"]
+            .iter()
+            .any(|key| contains(head, key))
 }
 
 fn describe_text(head: &[u8]) -> &'static str {

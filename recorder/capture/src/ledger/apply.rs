@@ -54,6 +54,11 @@ impl Ledger {
                 self.allocate(block, observer);
             }
             Op::Free { space, address } => self.release((space, address), observer),
+            Op::FreeRequested { address } => {
+                if let Some(tensor) = self.blocks.get_mut((Space::Tensor, address)) {
+                    tensor.flags = tensor.flags | AllocFlags::PENDING_FREE;
+                }
+            }
             Op::Map { address, size, handle } => self.map(address, size, handle),
             Op::Unmap { address, size } => self.unmap(address, size, observer),
             Op::RetainHandle { handle } => _ = self.retain((Space::Handle, handle)),
