@@ -1,1 +1,5 @@
-fn main() {}
+//! The `gpumemtrace` program.
+
+fn main() -> std::process::ExitCode {
+    gpumemtrace_viewer::cli::main()
+}

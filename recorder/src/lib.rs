@@ -2,12 +2,15 @@
 
 #![forbid(unsafe_code)]
 
+pub mod analysis;
 mod error;
 mod import;
 pub mod input;
+pub mod model;
 mod pickle;
 pub mod simulate;
 pub mod symbols;
 pub mod trace;
+pub mod words;
 
 pub use error::{Error, Problem};

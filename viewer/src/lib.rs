@@ -1,1 +1,7 @@
 //! The command line, the text reports and the terminal viewer.
+
+#![forbid(unsafe_code)]
+
+pub mod cli;
+mod report;
+mod text;

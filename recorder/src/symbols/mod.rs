@@ -23,6 +23,7 @@ pub struct Symbols {
     dictionary: Arc<Dictionary>,
     names: Memo<NameId, Option<Arc<str>>>,
     binaries: Memo<ModuleId, Option<Arc<Binary>>>,
+    modules: Memo<ModuleId, (Arc<str>, Role)>,
     frames: Memo<FrameId, Arc<[Frame]>>,
     stacks: Memo<StackId, Arc<[Frame]>>,
 }
@@ -33,6 +34,7 @@ impl Symbols {
             dictionary,
             names: Memo::default(),
             binaries: Memo::default(),
+            modules: Memo::default(),
             frames: Memo::default(),
             stacks: Memo::default(),
         }
@@ -44,25 +46,53 @@ impl Symbols {
 
     /// Python, native and inlined frames, innermost first. Empty if the stack was not recorded.
     pub fn stack(&self, id: StackId) -> Arc<[Frame]> {
-        self.stacks.get(id, || {
-            let mut frames = Vec::new();
-            for frame in self.dictionary.stack(id) {
-                frames.extend_from_slice(&self.frame(frame));
-            }
-            role::mark_static_runtime(&mut frames);
-            if frames.iter().any(|frame| frame.kind == FrameKind::Python) {
-                frames.retain(|frame| !role::is_interpreter(frame));
-            }
-            frames.into()
-        })
+        self.stacks.get(id, || self.resolve(&self.dictionary.stack(id)).into())
+    }
+
+    /// Enough of a stack to [`blame`] it. Where it has Python frames, this opens no library.
+    pub fn own_stack(&self, id: StackId) -> Vec<Frame> {
+        let mut ids = self.dictionary.stack(id);
+        if ids.iter().any(|&id| self.is_python(id)) {
+            ids.retain(|&id| self.module_of(id).is_none_or(|(_, role)| role == Role::User));
+        }
+        self.resolve(&ids)
+    }
+
+    /// The path of the first module outside the runtime and the driver. This opens no binary.
+    pub fn calling_module(&self, id: StackId) -> Option<Arc<str>> {
+        let mut modules = self.dictionary.stack(id).into_iter().filter_map(|id| self.module_of(id));
+        modules.find(|(_, role)| *role != Role::CudaRuntime).map(|(path, _)| path)
+    }
+
+    fn resolve(&self, ids: &[FrameId]) -> Vec<Frame> {
+        let mut frames = Vec::new();
+        for &frame in ids {
+            frames.extend_from_slice(&self.frame(frame));
+        }
+        role::mark_static_runtime(&mut frames);
+        if frames.iter().any(|frame| frame.kind == FrameKind::Python) {
+            frames.retain(|frame| !role::is_interpreter(frame));
+        }
+        frames
+    }
+
+    /// The module of a recorded native frame, and the role that its path alone gives it.
+    fn module_of(&self, id: FrameId) -> Option<(Arc<str>, Role)> {
+        let Recorded::Native(module, ..) = self.dictionary.frame(id)? else { return None };
+        Some(self.modules.get(module, || {
+            let path = self.dictionary.modules.get(&module).map_or("", |module| &module.path);
+            let path: Arc<str> = path.into();
+            (path.clone(), role::of(&Frame { module: Some(path), ..Frame::default() }))
+        }))
+    }
+
+    fn is_python(&self, id: FrameId) -> bool {
+        matches!(self.dictionary.frame(id), Some(Recorded::Python(..) | Recorded::Waiting(..)))
     }
 
     /// Only the Python and waiting frames, innermost first. This opens no binary.
     pub fn python_stack(&self, id: StackId) -> Vec<Frame> {
-        let is_python = |id: &FrameId| {
-            matches!(self.dictionary.frame(*id), Some(Recorded::Python(..) | Recorded::Waiting(..)))
-        };
-        let frames = self.dictionary.stack(id).into_iter().filter(is_python);
+        let frames = self.dictionary.stack(id).into_iter().filter(|&id| self.is_python(id));
         frames.filter_map(|id| self.frame(id).first().cloned()).collect()
     }
 
@@ -123,7 +153,7 @@ impl Symbols {
 }
 
 /// A cache that holds no lock while it computes, so a slow binary delays only those who need it.
-struct Memo<K, V>(Mutex<FxHashMap<K, V>>);
+pub(crate) struct Memo<K, V>(Mutex<FxHashMap<K, V>>);
 
 impl<K, V> Default for Memo<K, V> {
     fn default() -> Self {
@@ -132,7 +162,7 @@ impl<K, V> Default for Memo<K, V> {
 }
 
 impl<K: Hash + Eq, V: Clone> Memo<K, V> {
-    fn get(&self, key: K, compute: impl FnOnce() -> V) -> V {
+    pub(crate) fn get(&self, key: K, compute: impl FnOnce() -> V) -> V {
         let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(value) = entries().get(&key) {
             return value.clone();

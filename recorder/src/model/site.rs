@@ -1,0 +1,207 @@
+//! Call sites: the stacks that blame the same line of the user's code, taken together.
+
+use crate::symbols::{Frame, FrameKind, Memo, Role, Symbols, blame};
+use gpumemtrace_capture::StackId;
+use gpumemtrace_capture::ledger::Block;
+use rustc_hash::FxHashMap;
+use std::fmt;
+use std::sync::Arc;
+
+/// What the stacks of one site have in common. It can be compared between traces.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Origin {
+    /// The line to blame. `None` if no stack was recorded.
+    pub line: Option<Frame>,
+    /// The user's line that led there. It tells apart the callers of a helper that allocates.
+    pub caller: Option<Frame>,
+    /// The module that called CUDA, such as `NCCL` or `libext.so`. `None` for tensors.
+    pub library: Option<Arc<str>>,
+}
+
+impl Origin {
+    /// Only the places, as in `util.py:14 from train.py:88`.
+    pub fn brief(&self) -> String {
+        let place = |frame: &Frame| match (frame.line, &frame.function) {
+            (None, Some(function)) => function.to_string(),
+            _ => frame.location().unwrap_or_else(|| frame.to_string()),
+        };
+        match (&self.line, &self.caller) {
+            (Some(line), Some(caller)) => format!("{} from {}", place(line), place(caller)),
+            (Some(line), None) => place(line),
+            (None, _) => NO_STACK.to_owned(),
+        }
+    }
+}
+
+const NO_STACK: &str = "[no stack]";
+
+/// `pad (util.py:14) from train.py:88`, with the library in brackets where it adds something.
+impl fmt::Display for Origin {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = self.line.as_ref().map_or(NO_STACK.to_owned(), Frame::to_string);
+        if let Some(caller) = &self.caller {
+            let place = caller.location().filter(|_| caller.line.is_some());
+            text += &format!(" from {}", place.unwrap_or_else(|| caller.to_string()));
+        }
+        let is_shared = |name: &&str| {
+            name.contains(".so") || self.line.as_ref().and_then(Frame::module_name) != Some(name)
+        };
+        if let Some(library) = self.library.as_deref().filter(is_shared)
+            && !text.contains(library)
+        {
+            text += &format!(" [{library}]");
+        }
+        formatter.pad(&text)
+    }
+}
+
+/// Some memory, and the line that allocated it.
+#[derive(Clone)]
+pub struct Site {
+    pub origin: Arc<Origin>,
+    pub bytes: u64,
+    pub blocks: u64,
+    /// The stack that has the most of those bytes.
+    pub stack: StackId,
+    stack_bytes: u64,
+    symbols: Arc<Symbols>,
+}
+
+impl Site {
+    /// The frames of its largest stack, innermost first. This may read binaries.
+    pub fn frames(&self) -> Arc<[Frame]> {
+        self.symbols.stack(self.stack)
+    }
+
+    pub(crate) fn absorb(&mut self, other: Site) {
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.blocks = self.blocks.saturating_add(other.blocks);
+        if (other.stack_bytes, self.stack) > (self.stack_bytes, other.stack) {
+            (self.stack, self.stack_bytes) = (other.stack, other.stack_bytes);
+            self.symbols = other.symbols;
+        }
+    }
+
+    /// Joins the sites that have the same origin, and puts the largest first.
+    pub fn merge(sites: impl IntoIterator<Item = Site>) -> Vec<Site> {
+        let mut merged: FxHashMap<Arc<Origin>, Site> = FxHashMap::default();
+        for site in sites {
+            match merged.get_mut(&site.origin) {
+                Some(known) => known.absorb(site),
+                None => _ = merged.insert(site.origin.clone(), site),
+            }
+        }
+        let mut sites: Vec<Site> = merged.into_values().collect();
+        sites.sort_by(|a, b| b.bytes.cmp(&a.bytes).then_with(|| a.origin.cmp(&b.origin)));
+        sites
+    }
+}
+
+impl fmt::Debug for Site {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} bytes in {} blocks at {}", self.bytes, self.blocks, self.origin)
+    }
+}
+
+/// Finds the sites of one trace's stacks, and remembers them.
+pub struct Sites {
+    symbols: Arc<Symbols>,
+    origins: Memo<(StackId, bool), Arc<Origin>>,
+}
+
+impl Sites {
+    pub(super) fn new(symbols: Symbols) -> Self {
+        Self { symbols: Arc::new(symbols), origins: Memo::default() }
+    }
+
+    pub fn symbols(&self) -> &Symbols {
+        &self.symbols
+    }
+
+    /// The origin of a stack that allocated a tensor, or else called CUDA.
+    pub fn origin(&self, stack: StackId, is_tensor: bool) -> Arc<Origin> {
+        self.origins.get((stack, is_tensor), || {
+            let frames = self.symbols.own_stack(stack);
+            let line = blame(&frames);
+            let library = if is_tensor { None } else { self.library(stack) };
+            let caller = line.and_then(|line| caller_of(line, &frames));
+            Arc::new(Origin { line: line.map(plain), caller: caller.map(plain), library })
+        })
+    }
+
+    pub fn origin_of(&self, block: &Block) -> Arc<Origin> {
+        self.origin(block.stack, block.is_tensor())
+    }
+
+    /// The module that called CUDA, under its everyday name if it has one. This reads no binary.
+    pub fn library(&self, stack: StackId) -> Option<Arc<str>> {
+        const NAMES: [(&str, &str); 12] = [
+            ("libnccl", "NCCL"),
+            ("libcublas", "cuBLAS"),
+            ("libcudnn", "cuDNN"),
+            ("libcufft", "cuFFT"),
+            ("libcurand", "cuRAND"),
+            ("libcusolver", "cuSOLVER"),
+            ("libcusparse", "cuSPARSE"),
+            ("libnvshmem", "NVSHMEM"),
+            ("libc10", "PyTorch"),
+            ("libtorch", "PyTorch"),
+            ("/cupy", "CuPy"),
+            ("xla_cuda_plugin", "XLA"),
+        ];
+        let path = self.symbols.calling_module(stack)?;
+        let file = path.rsplit('/').next().filter(|file| !file.is_empty())?;
+        let names =
+            |mark: &str| file.starts_with(mark) || path.contains(&format!("-packages{mark}"));
+        Some(NAMES.iter().find(|(mark, _)| names(mark)).map_or(file, |(_, name)| name).into())
+    }
+
+    /// One stack as a site.
+    pub fn site(&self, stack: StackId, is_tensor: bool, bytes: u64, blocks: u64) -> Site {
+        let (origin, symbols) = (self.origin(stack, is_tensor), self.symbols.clone());
+        Site { origin, bytes, blocks, stack, stack_bytes: bytes, symbols }
+    }
+
+    /// The blocks by site, largest first.
+    pub fn group<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> Vec<Site> {
+        let stacks = by_stack(blocks).into_iter();
+        Site::merge(
+            stacks.map(|((id, tensor), (bytes, count))| self.site(id, tensor, bytes, count)),
+        )
+    }
+}
+
+/// Bytes and blocks for each stack, with tensors apart.
+pub(crate) fn by_stack<'a>(
+    blocks: impl IntoIterator<Item = &'a Block>,
+) -> FxHashMap<(StackId, bool), (u64, u64)> {
+    let mut stacks: FxHashMap<_, (u64, u64)> = FxHashMap::default();
+    for block in blocks {
+        let (bytes, count) = stacks.entry((block.stack, block.is_tensor())).or_default();
+        *bytes = bytes.saturating_add(block.size);
+        *count += 1;
+    }
+    stacks
+}
+
+/// The next line of the user's above `line`. For native code, a Python line says more.
+fn caller_of<'a>(line: &Frame, frames: &'a [Frame]) -> Option<&'a Frame> {
+    let above = &frames[frames.iter().position(|frame| std::ptr::eq(frame, line))? + 1..];
+    let python = blame(above).filter(|frame| frame.kind != FrameKind::Native);
+    let is_other_line = |frame: &&Frame| {
+        frame.role == Role::User && frame.function.is_some() && frame.location() != line.location()
+            || frame.role == Role::User && frame.line.is_none() && frame.function != line.function
+    };
+    let mut own = above.iter().filter(is_other_line);
+    match line.kind {
+        FrameKind::Native => {
+            own.clone().find(|frame| frame.kind != FrameKind::Native).or(python).or(own.next())
+        }
+        _ => own.next(),
+    }
+}
+
+/// The frame without its address, so that two calls on one line are equal.
+fn plain(frame: &Frame) -> Frame {
+    Frame { offset: frame.offset.filter(|_| frame.function.is_none()), ..frame.clone() }
+}

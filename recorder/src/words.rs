@@ -1,0 +1,48 @@
+//! Numbers as they read in a sentence.
+
+/// `12,345`.
+pub fn count(number: u64) -> String {
+    let digits = number.to_string();
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
+/// `1 block`, `2 blocks`, `3 processes`.
+pub fn counted(number: u64, noun: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{ending}", count(number))
+}
+
+/// Nanoseconds as `250 us`, `12.3 ms`, `4.56 s`, `3m 07s` or `9h 02m`.
+pub fn duration(nanoseconds: u64) -> String {
+    let seconds = nanoseconds / 1_000_000_000;
+    match seconds {
+        0 if nanoseconds < 1_000_000 => format!("{} us", nanoseconds / 1000),
+        0 => format!("{:.1} ms", nanoseconds as f64 / 1e6),
+        1..60 => format!("{:.2} s", nanoseconds as f64 / 1e9),
+        60..3600 => format!("{}m {:02}s", seconds / 60, seconds % 60),
+        _ => format!("{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+    }
+}
+
+/// `part` as a whole percentage of `whole`.
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.0}%", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_naturally() {
+        assert_eq!([count(999), count(1_234_567)], ["999", "1,234,567"]);
+        assert_eq!([counted(1, "block"), counted(2, "process")], ["1 block", "2 processes"]);
+        let shown = [250_000, 12_340_000, 187_000_000_000, 32_520_000_000_000].map(duration);
+        assert_eq!(shown, ["250 us", "12.3 ms", "3m 07s", "9h 02m"]);
+    }
+}

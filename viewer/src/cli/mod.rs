@@ -1,0 +1,77 @@
+//! The command line: a file for each subcommand, and what they share.
+
+mod report;
+
+use crate::text::printable;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use gpumemtrace_recorder::model::{Job, Progress};
+use indicatif::{ProgressBar, ProgressStyle};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// Records the GPU memory of unmodified CUDA programs, and says where it went.
+#[derive(Parser)]
+#[command(name = "gpumemtrace", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Report(report::Arguments),
+}
+
+/// Runs the program. Every error exits with 2.
+pub fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Report(arguments) => report::run(arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        warn(&format!("{error:#}"));
+        ExitCode::from(2)
+    })
+}
+
+/// One line on standard error.
+fn warn(message: &str) {
+    _ = writeln!(io::stderr(), "gpumemtrace: {}", printable(message));
+}
+
+/// Writes to standard output. A reader that has seen enough, such as `head`, is no error.
+fn print(output: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(output.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(anyhow::Error::new(error).context("cannot write to standard output"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Reads traces, folders of them and snapshots.
+fn load(paths: &[PathBuf]) -> Result<Job> {
+    Ok(with_progress(|progress| Job::open(paths, progress))?)
+}
+
+/// Does `work`, with a progress bar if it takes long and standard error is a terminal.
+fn with_progress<T>(work: impl FnOnce(&Progress) -> T) -> T {
+    const PATIENCE: Duration = Duration::from_millis(200);
+    let progress = Progress::default();
+    let (working, finished) = crossbeam_channel::bounded::<()>(0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let style = ProgressStyle::with_template("Reading: {human_pos} events");
+            let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
+            while finished.recv_timeout(PATIENCE).is_err_and(|error| error.is_timeout()) {
+                bar.set_position(progress.events());
+            }
+            bar.finish_and_clear();
+        });
+        let _working = working;
+        work(&progress)
+    })
+}
