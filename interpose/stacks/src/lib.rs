@@ -1,1 +1,205 @@
 //! Captures and interns native and Python stacks inside the traced process.
+//!
+//! A capture first reduces the stack to one number, using only the calling thread's caches.
+//! Only when that number is new are the frames named, merged and defined, under a shared lock.
+
+mod interner;
+mod merge;
+mod native;
+mod python;
+
+use gpumemtrace_capture::{Definition, NameId, StackId};
+use interner::Interner;
+use native::{Registers, Sites, Unwinder};
+use python::{Interpreter, Waiter};
+use rustc_hash::FxHashMap;
+use std::ops::ControlFlow;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A thread forgets its stacks at this many, so that code made at run time cannot grow it forever.
+const MOST_KNOWN_STACKS: usize = 200_000;
+
+/// Which frames to record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StackMode {
+    All,
+    Python,
+    Native,
+    None,
+}
+
+/// Records a definition, or returns false if it could not. It is called under a lock, so it must
+/// neither capture a stack nor call the dynamic loader.
+pub type Define<'a> = &'a dyn Fn(&Definition) -> bool;
+
+/// The stacks and names of one trace. A forked child must make its own.
+pub struct Stacks {
+    mode: StackMode,
+    sites: Sites,
+    interner: Mutex<Interner>,
+}
+
+/// One thread's caches. They must be used on that thread only.
+#[derive(Default)]
+pub struct ThreadStacks {
+    /// The address of the [`Stacks`] that the caches belong to.
+    owner: usize,
+    unwinder: Unwinder,
+    interpreter: Option<Interpreter>,
+    /// Made once the thread is seen to be in a process that runs Python.
+    waiter: Option<Waiter>,
+    known: FxHashMap<u64, StackId>,
+}
+
+impl Stacks {
+    pub fn new(mode: StackMode) -> Self {
+        Self { mode, sites: Sites::default(), interner: Mutex::default() }
+    }
+
+    /// The calling thread's stack, without this library's frames. [`StackId::NONE`] if there is
+    /// nothing to record, or if `define` failed.
+    pub fn capture(&self, thread: &mut ThreadStacks, define: Define) -> StackId {
+        if self.mode == StackMode::None {
+            return StackId::NONE;
+        }
+        let mut start = Registers::default();
+        start.load();
+        self.refresh(thread);
+
+        // Walking the native stack is also how an interpreter that was loaded late is noticed.
+        let walks_native = self.mode != StackMode::Python || thread.interpreter.is_none();
+        let path = if walks_native { thread.unwinder.path(&start, &self.sites) } else { 0 };
+        if thread.interpreter.is_none()
+            && self.mode != StackMode::Native
+            && self.sites.python.get().is_some_and(Result::is_ok)
+        {
+            self.meet_interpreter(thread, &start);
+        }
+
+        let mut key = if self.records_native() { path.into() } else { 0 };
+        let mut waits = false;
+        if let (Some(interpreter), Some(waiter)) = (&thread.interpreter, &mut thread.waiter) {
+            let own = interpreter.own_key();
+            key = mix(key, own.unwrap_or(0));
+            waits = own.is_none() || waiter.serves_autograd();
+            if waits {
+                key = mix(key, waiter.update(interpreter, thread.unwinder.stack()));
+            }
+        }
+        match thread.known.get(&key) {
+            Some(&id) => id,
+            None => self.learn(thread, &start, key, waits, define),
+        }
+    }
+
+    /// Whether the first frame outside this library, the driver and the shared runtime lies in a
+    /// module whose file name has one of these prefixes.
+    pub fn called_from(&self, thread: &mut ThreadStacks, module_name_prefixes: &[&str]) -> bool {
+        let mut start = Registers::default();
+        start.load();
+        self.refresh(thread);
+        let mut caller = None;
+        thread.unwinder.walk(&start, &self.sites, |frame| match frame.site.module {
+            Some(module) if module.is_ours || module.is_cuda => ControlFlow::Continue(()),
+            module => {
+                caller = module;
+                ControlFlow::Break(())
+            }
+        });
+        let name = caller.map(|module| &module.file_name);
+        name.is_some_and(|name| module_name_prefixes.iter().any(|prefix| name.starts_with(prefix)))
+    }
+
+    /// Interns a text. [`NameId::NONE`] if `define` failed.
+    pub fn name(&self, text: &str, define: Define) -> NameId {
+        lock(&self.interner).name(text, define).unwrap_or(NameId::NONE)
+    }
+
+    fn records_native(&self) -> bool {
+        self.mode != StackMode::Python || self.sites.python.get().is_some_and(Result::is_err)
+    }
+
+    /// Drops whatever a fork, an unloaded library or sheer growth has made unfit to keep.
+    #[inline]
+    fn refresh(&self, thread: &mut ThreadStacks) {
+        let owner = std::ptr::from_ref(self).addr();
+        if thread.owner != owner || thread.unwinder.is_stale() {
+            self.reset(thread, owner);
+        }
+    }
+
+    #[cold]
+    fn reset(&self, thread: &mut ThreadStacks, owner: usize) {
+        if std::mem::replace(&mut thread.owner, owner) != owner {
+            thread.waiter = None;
+        }
+        thread.unwinder.reset();
+        thread.known.clear();
+        thread.interpreter = None;
+        thread.unwinder.stack().with_room(|| self.sites.find_linked_python());
+    }
+
+    #[cold]
+    fn meet_interpreter(&self, thread: &mut ThreadStacks, start: &Registers) {
+        let found = self.sites.python.get().and_then(|found| found.as_ref().ok());
+        thread.interpreter = found.copied().filter(Interpreter::is_loaded);
+        if thread.waiter.is_none() {
+            let mut engine = None;
+            thread.unwinder.walk(start, &self.sites, |frame| {
+                engine = engine.max(frame.site.autograd);
+                ControlFlow::Continue(())
+            });
+            thread.waiter = Some(Waiter::new(engine));
+        }
+    }
+
+    #[cold]
+    fn learn(
+        &self,
+        thread: &mut ThreadStacks,
+        start: &Registers,
+        key: u64,
+        waits: bool,
+        define: Define,
+    ) -> StackId {
+        let id = thread.unwinder.stack().with_room(|| {
+            let mut native = Vec::new();
+            if self.records_native() {
+                thread.unwinder.walk(start, &self.sites, |frame| {
+                    native.push(frame);
+                    ControlFlow::Continue(())
+                });
+            }
+            let python =
+                thread.interpreter.as_ref().map(Interpreter::own_calls).unwrap_or_default();
+            let waiter = thread.waiter.as_ref().filter(|_| waits);
+            let frames = merge::merge(&native, &python, waiter.map_or(&[], Waiter::lines));
+
+            let unreadable = self.sites.python.get().and_then(|found| found.as_ref().err());
+            let unreadable = unreadable.filter(|_| self.mode != StackMode::Native);
+            let mut interner = lock(&self.interner);
+            for notice in [unreadable.map(String::as_str), waiter.and_then(Waiter::notice)] {
+                notice.map_or(Some(()), |notice| interner.notice(notice, define))?;
+            }
+            interner.stack(&frames, define)
+        });
+        let Some(id) = id else { return StackId::NONE };
+        if thread.known.len() >= MOST_KNOWN_STACKS {
+            thread.known.clear();
+        }
+        thread.known.insert(key, id);
+        id
+    }
+}
+
+/// Folds a value into a 64-bit hash.
+#[inline]
+fn mix(hash: u64, value: u64) -> u64 {
+    let product =
+        u128::from(hash ^ 0x9e37_79b9_7f4a_7c15) * u128::from(value ^ 0xd1b5_4a32_d192_ed03);
+    product as u64 ^ (product >> 64) as u64
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

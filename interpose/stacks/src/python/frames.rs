@@ -1,0 +1,193 @@
+//! Follows a chain of Python frames, to hash it or to name its lines.
+
+use super::layout::{self, Format, Layout};
+use super::lines::line_delta;
+use super::memory::Memory;
+use crate::mix;
+use gpumemtrace_capture::MAX_STACK_DEPTH;
+use std::hash::Hasher;
+
+/// Counts the shims between frames too.
+const MOST_FRAMES: usize = 2 * MAX_STACK_DEPTH;
+const LONGEST_STRING: usize = 2048;
+const LONGEST_LINE_TABLE: usize = 16 << 20;
+/// How much of each end of a line table tells code objects apart.
+const TABLE_SAMPLE: usize = 96;
+
+const OWNED_BY_GENERATOR: u8 = 1;
+const FIRST_SHIM_OWNER: u8 = 3;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Line {
+    pub function: String,
+    pub file: String,
+    /// 0 if the instruction has none.
+    pub number: u32,
+}
+
+pub struct RawFrame {
+    pub address: usize,
+    pub previous: usize,
+    pub is_shim: bool,
+    is_generator: bool,
+    code: usize,
+    position: usize,
+}
+
+pub struct Reader<'a, M> {
+    pub layout: &'static Layout,
+    pub memory: &'a mut M,
+}
+
+impl<M: Memory> Reader<'_, M> {
+    /// From the word at `layout.current` of a thread's state.
+    #[inline]
+    pub fn top_frame(&mut self, current: usize) -> Option<usize> {
+        let top = match self.layout.indirect {
+            Some(offset) => self.memory.pointer(current + offset)?,
+            None => current,
+        };
+        (top != 0).then_some(top)
+    }
+
+    #[inline(always)]
+    pub fn frame(&mut self, address: usize) -> Option<RawFrame> {
+        let Self { layout, memory } = self;
+        if address == 0 {
+            return None;
+        }
+        let (position, [owner]) = match layout.format {
+            Format::Locations { owner, .. } => {
+                (memory.word(address + layout.position)?, memory.array(address + owner)?)
+            }
+            _ => (memory.int(address + layout.position)?.max(0) as usize, [0]),
+        };
+        Some(RawFrame {
+            address,
+            previous: memory.pointer(address + layout.previous)?,
+            is_shim: owner >= FIRST_SHIM_OWNER,
+            is_generator: owner == OWNED_BY_GENERATOR,
+            // From 3.14 the low bits are tags.
+            code: memory.pointer(address + layout.code)? & !7,
+            position,
+        })
+    }
+
+    pub fn frames(&mut self, top: usize) -> Vec<RawFrame> {
+        let first = self.frame(top);
+        std::iter::successors(first, |frame| self.frame(frame.previous)).take(MOST_FRAMES).collect()
+    }
+
+    /// A hash that changes whenever any line of the stack would.
+    #[inline]
+    pub fn key(&mut self, top: usize) -> Option<u64> {
+        let (mut key, mut address) = (0, top);
+        for _ in 0..MOST_FRAMES {
+            let frame = self.frame(address)?;
+            key = mix(key, self.frame_key(&frame)?);
+            address = frame.previous;
+            if address == 0 {
+                break;
+            }
+        }
+        Some(key)
+    }
+
+    /// The address of a code object is not enough, for a new one often takes an old one's place.
+    #[inline(always)]
+    pub fn frame_key(&mut self, frame: &RawFrame) -> Option<u64> {
+        if frame.is_shim {
+            return Some(0);
+        }
+        let version = self.layout.version.map_or(Some(0), |at| self.memory.int(frame.code + at))?;
+        let code = if version == 0 { self.content_key(frame.code)? } else { version as u64 };
+        Some(mix(code, frame.position as u64))
+    }
+
+    #[inline]
+    fn content_key(&mut self, code: usize) -> Option<u64> {
+        let mut hasher = rustc_hash::FxHasher::with_seed(code);
+        hasher.write_i32(self.memory.int(code + self.layout.first_line)?);
+        for field in [self.layout.name, self.layout.file] {
+            let string = self.memory.pointer(code + field)?;
+            match self.memory.word(string + layout::STRING_HASH)? {
+                usize::MAX => hasher.write(self.characters(string).map_or(&[], |(bytes, _)| bytes)),
+                hash => hasher.write_usize(hash),
+            }
+        }
+        let (table, length) = self.line_table(code)?;
+        hasher.write_usize(length);
+        let head = if length > 2 * TABLE_SAMPLE { TABLE_SAMPLE } else { length };
+        hasher.write(self.memory.bytes(table, head)?);
+        if head < length {
+            hasher.write(self.memory.bytes(table + length - head, head)?);
+        }
+        Some(hasher.finish())
+    }
+
+    #[inline(always)]
+    fn line_table(&mut self, code: usize) -> Option<(usize, usize)> {
+        let table = self.memory.pointer(code + self.layout.line_table)?;
+        let length = self.memory.word(table + layout::LENGTH)?;
+        Some((table + layout::BYTES_DATA, length.min(LONGEST_LINE_TABLE)))
+    }
+
+    /// `None` for the frames that Python's own tracebacks leave out.
+    pub fn line(&mut self, frame: &RawFrame) -> Option<Line> {
+        let (layout, code) = (self.layout, frame.code);
+        if frame.is_shim || !self.is_code(code)? {
+            return None;
+        }
+        let offset = match layout.format {
+            Format::Starts => frame.position,
+            Format::Ranges => frame.position * 2,
+            Format::Locations { bytecode, first_traceable, .. } => {
+                let offset = frame.position.checked_sub(code + bytecode)?;
+                let body = usize::try_from(self.memory.int(code + first_traceable)?).ok()? * 2;
+                (frame.is_generator || offset >= body).then_some(offset)?
+            }
+        };
+        let first_line = i64::from(self.memory.int(code + layout.first_line)?);
+        let (table, length) = self.line_table(code)?;
+        let delta = line_delta(layout.format, self.memory.bytes(table, length)?, offset);
+        Some(Line {
+            function: self.string(code + layout.name).unwrap_or_default(),
+            file: self.string(code + layout.file).unwrap_or_default(),
+            number: delta.and_then(|delta| (first_line + delta).try_into().ok()).unwrap_or(0),
+        })
+    }
+
+    fn is_code(&mut self, object: usize) -> Option<bool> {
+        let kind = self.memory.pointer(object + layout::OBJECT_TYPE)?;
+        let name = self.memory.pointer(kind + layout::TYPE_NAME)?;
+        Some((name..).zip(*b"code\0").all(|(at, byte)| self.memory.array(at) == Some([byte])))
+    }
+
+    fn string(&mut self, field: usize) -> Option<String> {
+        let string = self.memory.pointer(field)?;
+        let (bytes, width) = self.characters(string)?;
+        if width == 1 && bytes.is_ascii() {
+            return String::from_utf8(bytes.to_vec()).ok();
+        }
+        let points = bytes.chunks(width).map(|unit| {
+            let point = unit.iter().rev().fold(0, |point, &byte| point << 8 | u32::from(byte));
+            char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)
+        });
+        Some(points.collect())
+    }
+
+    /// A string's characters, and how many bytes each takes.
+    #[inline]
+    fn characters(&mut self, string: usize) -> Option<(&[u8], usize)> {
+        let [state] = self.memory.array(string + layout::STRING_STATE)?;
+        let (width, is_compact, is_ascii) = (usize::from(state >> 2 & 7), state & 32, state & 64);
+        let data = match (is_compact != 0, is_ascii != 0) {
+            _ if !width.is_power_of_two() => return None,
+            (true, true) => string + self.layout.ascii_data,
+            (true, false) => string + self.layout.wide_data,
+            (false, _) => self.memory.pointer(string + self.layout.wide_data)?,
+        };
+        let length = self.memory.word(string + layout::LENGTH)?.min(LONGEST_STRING);
+        Some((self.memory.bytes(data, length * width)?, width))
+    }
+}

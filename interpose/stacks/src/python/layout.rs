@@ -1,0 +1,126 @@
+//! Where each version of CPython keeps what a stack needs, in bytes, on 64-bit machines.
+
+// These are the same in every supported version.
+pub const OBJECT_TYPE: usize = 8;
+pub const TYPE_NAME: usize = 24;
+pub const LENGTH: usize = 16;
+pub const BYTES_DATA: usize = 32;
+pub const STRING_HASH: usize = 24;
+pub const STRING_STATE: usize = 32;
+pub const NEXT_THREAD: usize = 8;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    /// 3.9: a position counts bytes, and the table holds the starts of lines.
+    Starts,
+    /// 3.10: a position counts instructions, and the table holds ranges.
+    Ranges,
+    /// From 3.11: a position points into the code object, and the table holds locations.
+    Locations { bytecode: usize, first_traceable: usize, owner: usize },
+}
+
+/// What shows which native frame runs a Python frame.
+#[derive(Clone, Copy)]
+pub enum Anchors {
+    None,
+    /// A list of records on the native stack: one for each frame, or each marked as an entry.
+    Records {
+        first: usize,
+        previous: usize,
+        is_entry: Option<usize>,
+    },
+    /// Frames without code that lie on the native stack.
+    Shims,
+}
+
+pub struct Layout {
+    /// In the interpreter's state, where that is on the heap and may be freed.
+    pub first_thread: Option<usize>,
+    /// In a thread's state: the top frame, or a record that holds it at `indirect`.
+    pub current: usize,
+    pub indirect: Option<usize>,
+    pub anchors: Anchors,
+    // In a frame.
+    pub previous: usize,
+    pub code: usize,
+    pub position: usize,
+    // In a code object.
+    pub file: usize,
+    pub name: usize,
+    pub first_line: usize,
+    pub line_table: usize,
+    pub version: Option<usize>,
+    pub format: Format,
+    // In a string.
+    pub ascii_data: usize,
+    pub wide_data: usize,
+}
+
+const V9: Layout = Layout {
+    first_thread: Some(8),
+    current: 24,
+    indirect: None,
+    anchors: Anchors::None,
+    previous: 24,
+    code: 32,
+    position: 104,
+    file: 104,
+    name: 112,
+    first_line: 40,
+    line_table: 120,
+    version: None,
+    format: Format::Starts,
+    ascii_data: 48,
+    wide_data: 72,
+};
+
+const V10: Layout = Layout {
+    anchors: Anchors::Records { first: 48, previous: 8, is_entry: None },
+    position: 96,
+    format: Format::Ranges,
+    ..V9
+};
+
+const V11: Layout = Layout {
+    first_thread: None,
+    current: 56,
+    indirect: Some(8),
+    anchors: Anchors::Records { first: 56, previous: 16, is_entry: Some(68) },
+    previous: 48,
+    position: 56,
+    file: 112,
+    name: 120,
+    first_line: 72,
+    line_table: 136,
+    format: Format::Locations { bytecode: 184, first_traceable: 168, owner: 69 },
+    ..V10
+};
+
+const V12: Layout = Layout {
+    indirect: Some(0),
+    anchors: Anchors::Shims,
+    previous: 8,
+    code: 0,
+    first_line: 68,
+    version: Some(92),
+    format: Format::Locations { bytecode: 192, first_traceable: 176, owner: 70 },
+    ascii_data: 40,
+    wide_data: 56,
+    ..V11
+};
+
+const V13: Layout = Layout {
+    current: 72,
+    indirect: None,
+    format: Format::Locations { bytecode: 200, first_traceable: 184, owner: 70 },
+    ..V12
+};
+
+const V14: Layout =
+    Layout { format: Format::Locations { bytecode: 208, first_traceable: 192, owner: 74 }, ..V13 };
+
+impl Layout {
+    pub fn of(minor_version: usize) -> Option<&'static Self> {
+        [&V9, &V10, &V11, &V12, &V13, &V14].get(minor_version.checked_sub(9)?).copied()
+    }
+}

@@ -1,0 +1,151 @@
+//! Reads CPython's frames straight from memory, without the interpreter's lock.
+
+mod frames;
+mod layout;
+mod lines;
+mod memory;
+mod waiter;
+
+pub use frames::Line;
+pub use waiter::{AutogradEngine, Waiter};
+
+use crate::native::{Exports, is_loaded};
+use frames::Reader;
+use layout::{Anchors, Layout};
+use memory::{Memory, Own};
+use std::ffi::{CStr, c_char, c_int};
+use std::mem::transmute;
+
+/// One run of the interpreter's loop, which may hold several Python frames.
+#[derive(Default)]
+pub struct Call {
+    /// An address within the loop's native frame, in versions that keep one.
+    pub anchor: Option<usize>,
+    pub lines: Vec<Line>,
+}
+
+/// These functions only read a variable, so they need no lock.
+#[derive(Clone, Copy)]
+pub struct Interpreter {
+    layout: &'static Layout,
+    is_initialized: extern "C" fn() -> c_int,
+    this_thread: extern "C" fn() -> usize,
+    main_interpreter: extern "C" fn() -> usize,
+    first_thread: unsafe extern "C" fn(usize) -> usize,
+}
+
+impl Interpreter {
+    /// `None` if the module is no interpreter, and a notice if it is one that cannot be read.
+    pub fn find(exports: &Exports) -> Option<Result<Self, String>> {
+        let function = |name| exports.address_of(name);
+        // SAFETY: this is its signature; it may be called at any time and gives a C string.
+        let version = unsafe {
+            let get =
+                transmute::<usize, extern "C" fn() -> *const c_char>(function("Py_GetVersion")?);
+            CStr::from_ptr(get()).to_string_lossy()
+        };
+        let number = version.split(' ').next().unwrap_or_default();
+        let build = if function("_Py_DecRefShared").is_some() {
+            " (free-threaded)"
+        } else if function("PyModule_Create2TraceRefs").is_some() {
+            " (with reference tracing)"
+        } else {
+            ""
+        };
+        let supported = || {
+            let minor = number.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
+            #[allow(clippy::missing_transmute_annotations)]
+            // SAFETY: the fields have the signatures of these functions.
+            unsafe {
+                Some(Self {
+                    layout: Layout::of(minor).filter(|_| build.is_empty())?,
+                    is_initialized: transmute(function("Py_IsInitialized")?),
+                    this_thread: transmute(function("PyGILState_GetThisThreadState")?),
+                    main_interpreter: transmute(function("PyInterpreterState_Main")?),
+                    first_thread: transmute(function("PyInterpreterState_ThreadHead")?),
+                })
+            }
+        };
+        Some(supported().ok_or_else(|| {
+            format!(
+                "Stacks have native frames only: Python {number}{build} is not supported. \
+                 Python frames need a standard build of CPython 3.9 to 3.14."
+            )
+        }))
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        is_loaded(self.is_initialized as usize)
+    }
+
+    #[inline]
+    fn is_running(&self) -> bool {
+        (self.is_initialized)() != 0
+    }
+
+    /// This thread's state, or 0.
+    #[inline]
+    fn own_state(&self) -> usize {
+        if self.is_running() { (self.this_thread)() } else { 0 }
+    }
+
+    /// A word of this thread's state. Shutdown frees the states of daemon threads (though not their
+    /// frames), so the word counts only if shutdown had still not begun after it was read.
+    #[inline]
+    fn own_word(&self, offset: usize) -> Option<usize> {
+        let state = Some(self.own_state()).filter(|&state| state != 0)?;
+        let word = Self::own_memory().word(state + offset);
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+        word.filter(|&word| word != 0 && self.is_running())
+    }
+
+    #[inline]
+    fn own_memory() -> Own {
+        // SAFETY: it is used only for this thread's frames. They cannot change while the thread is
+        // in here, and they keep their code objects alive.
+        unsafe { Own::new() }
+    }
+
+    /// A hash of this thread's Python stack, if it has one.
+    #[inline]
+    pub fn own_key(&self) -> Option<u64> {
+        let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
+        let top = reader.top_frame(self.own_word(self.layout.current)?)?;
+        reader.key(top)
+    }
+
+    /// This thread's Python stack, innermost first.
+    pub fn own_calls(&self) -> Vec<Call> {
+        let mut calls = Vec::new();
+        self.collect_own_calls(&mut calls);
+        calls
+    }
+
+    fn collect_own_calls(&self, calls: &mut Vec<Call>) -> Option<()> {
+        let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
+        let top = reader.top_frame(self.own_word(self.layout.current)?)?;
+        let mut record = match self.layout.anchors {
+            Anchors::Records { first, .. } => self.own_word(first),
+            _ => None,
+        };
+        let mut call = Call::default();
+        for frame in reader.frames(top) {
+            call.lines.extend(reader.line(&frame));
+            call.anchor = match self.layout.anchors {
+                Anchors::None => None,
+                Anchors::Shims if frame.is_shim => Some(frame.address),
+                Anchors::Records { previous, is_entry, .. }
+                    if is_entry
+                        .is_none_or(|at| reader.memory.array(frame.address + at) != Some([0])) =>
+                {
+                    let outer = record.and_then(|record| reader.memory.word(record + previous));
+                    std::mem::replace(&mut record, outer.filter(|&outer| outer != 0))
+                }
+                _ => continue,
+            };
+            calls.push(std::mem::take(&mut call));
+        }
+        calls.push(call);
+        Some(())
+    }
+}

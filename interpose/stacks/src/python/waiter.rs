@@ -1,0 +1,231 @@
+//! Finds the Python thread that waits while the calling thread works.
+//!
+//! That thread may in fact be running or exiting, so its memory is read through the kernel. To keep
+//! system calls out of the steady state, an answer lasts for a whole backward pass, and other
+//! threads spend only a small share of their time asking.
+
+use super::Interpreter;
+use super::frames::{Line, Reader};
+use super::layout::NEXT_THREAD;
+use super::memory::{Checked, Memory};
+use crate::mix;
+use crate::native::{Exports, ThreadStack};
+use rustc_hash::FxHashMap;
+use std::ffi::c_int;
+use std::time::{Duration, Instant};
+
+/// A look is paid for by this many times as long without one...
+const REST_PER_LOOK: u32 = 50;
+/// ...and this much rest can be saved up, so that all but the busiest threads look every time.
+const MOST_SAVED_REST: Duration = Duration::from_secs(2);
+const MOST_THREADS: usize = 512;
+const MOST_KNOWN_PLACES: usize = 4096;
+
+/// Files in which a thread waits for another Python thread, or for input.
+const IDLE_FILES: [&str; 7] = [
+    "/threading.py",
+    "/queue.py",
+    "/selectors.py",
+    "/socket.py",
+    "/subprocess.py",
+    "/multiprocessing/connection.py",
+    "/concurrent/futures/thread.py",
+];
+
+/// PyTorch's engine, as seen from one of its worker threads.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct AutogradEngine {
+    /// The address of the function that numbers the backward pass that this thread works on.
+    current_pass: Option<usize>,
+}
+
+impl AutogradEngine {
+    /// Recognises the function at the root of a worker thread.
+    pub fn started_by((function, exports): (&str, &Exports)) -> Option<Self> {
+        let method = function.strip_prefix("_ZN5torch8autograd6Engine")?;
+        let current_pass = || exports.address_of("_ZN5torch8autograd25get_current_graph_task_idEv");
+        method.contains("thread_init").then(|| Self { current_pass: current_pass() })
+    }
+
+    #[inline]
+    fn pass(self) -> Option<c_int> {
+        // SAFETY: this is its signature. It only reads a thread-local variable, and its library is
+        // at the root of this thread's stack.
+        let get =
+            unsafe { std::mem::transmute::<usize, extern "C" fn() -> c_int>(self.current_pass?) };
+        Some(get()).filter(|&pass| pass >= 0)
+    }
+}
+
+/// What a Python thread is doing, from the least to the most likely to be waiting for us.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Activity {
+    Idle,
+    Busy,
+    Backward,
+}
+
+impl Activity {
+    fn at(line: &Line) -> Self {
+        let is_backward = matches!(&*line.function, "_engine_run_backward" | "backward" | "grad");
+        if is_backward && line.file.contains("torch/autograd/") {
+            Self::Backward
+        } else if IDLE_FILES.iter().any(|file| line.file.ends_with(file)) {
+            Self::Idle
+        } else {
+            Self::Busy
+        }
+    }
+}
+
+pub struct Waiter {
+    engine: Option<AutogradEngine>,
+    /// The backward pass that `lines` were found for.
+    pass: Option<c_int>,
+    /// No look is due before this moment.
+    rested: Instant,
+    key: u64,
+    lines: Vec<Line>,
+    memory: Checked,
+    /// The top frames of the threads that may be the one.
+    candidates: Vec<usize>,
+    activities: FxHashMap<u64, Activity>,
+}
+
+impl Waiter {
+    pub fn new(engine: Option<AutogradEngine>) -> Self {
+        Self {
+            engine,
+            pass: None,
+            rested: fully_rested(Instant::now()),
+            key: 0,
+            lines: Vec::new(),
+            memory: Checked::default(),
+            candidates: Vec::new(),
+            activities: FxHashMap::default(),
+        }
+    }
+
+    /// Such a thread works for another even while it runs Python code of its own.
+    #[inline]
+    pub fn serves_autograd(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    /// What the last update found, innermost first.
+    pub fn lines(&self) -> &[Line] {
+        &self.lines
+    }
+
+    pub fn notice(&self) -> Option<&str> {
+        self.memory.is_refused.then_some(
+            "Stacks of worker threads lack the waiting Python line: \
+             the system forbids process_vm_readv.",
+        )
+    }
+
+    /// Brings the waiting lines up to date, and returns a hash of them.
+    #[inline]
+    pub fn update(&mut self, interpreter: &Interpreter, stack: ThreadStack) -> u64 {
+        let pass = self.engine.and_then(AutogradEngine::pass);
+        if pass.is_none() || pass != self.pass {
+            self.look_if_due(interpreter, stack, pass);
+        }
+        self.key ^ u64::from(self.memory.is_refused)
+    }
+
+    fn look_if_due(&mut self, interpreter: &Interpreter, stack: ThreadStack, pass: Option<c_int>) {
+        let now = Instant::now();
+        if pass.is_none() && now < self.rested {
+            return;
+        }
+        if stack.with_room(|| self.look(interpreter).or_else(|| self.look(interpreter))).is_none() {
+            self.key = 0;
+            self.lines.clear();
+        }
+        self.pass = pass;
+        self.rested = self.rested.max(fully_rested(now)) + now.elapsed() * REST_PER_LOOK;
+        // One look that was descheduled must not blind the thread for long.
+        self.rested = self.rested.min(Instant::now() + Duration::from_millis(5));
+    }
+
+    /// `None` if there is no such thread, or if it moved while it was read.
+    fn look(&mut self, interpreter: &Interpreter) -> Option<()> {
+        let key = self.choose(interpreter)?;
+        if key != self.key {
+            let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
+            let stacks = self.candidates.iter().map(|&top| -> Vec<Line> {
+                reader.frames(top).iter().filter_map(|frame| reader.line(frame)).collect()
+            });
+            // Where several threads could be the one, only what they have in common is certain.
+            let lines = stacks.reduce(|mut common, other| {
+                common.truncate(common.iter().zip(&other).take_while(|(a, b)| a == b).count());
+                common
+            })?;
+            if self.choose(interpreter)? != key {
+                return None;
+            }
+            (self.key, self.lines) = (key, lines);
+        }
+        Some(())
+    }
+
+    /// Fills `candidates` from a fresh reading, and returns a hash of their stacks.
+    fn choose(&mut self, interpreter: &Interpreter) -> Option<u64> {
+        let layout = interpreter.layout;
+        let main = interpreter.is_running().then(|| (interpreter.main_interpreter)());
+        let main = main.filter(|&main| main != 0)?;
+        self.memory.refresh();
+        let mut state = match layout.first_thread {
+            Some(offset) => self.memory.pointer(main + offset)?,
+            // SAFETY: in these versions the main interpreter's state is static.
+            None => unsafe { (interpreter.first_thread)(main) },
+        };
+        let own = interpreter.own_state();
+        let mut best = Activity::Idle;
+        self.candidates.clear();
+        for _ in 0..MOST_THREADS {
+            if state == 0 {
+                break;
+            }
+            let next = self.memory.pointer(state + NEXT_THREAD)?;
+            if state != own
+                && let Some((top, activity)) = self.examine(interpreter, state)
+                && activity >= best
+            {
+                // The main thread comes last, and settles a tie that is not between backward calls.
+                if activity > best || (next == 0 && activity != Activity::Backward) {
+                    self.candidates.clear();
+                }
+                best = activity;
+                self.candidates.push(top);
+            }
+            state = next;
+        }
+        let mut reader = Reader { layout, memory: &mut self.memory };
+        self.candidates.first()?;
+        self.candidates.iter().try_fold(0, |key, &top| Some(mix(key, reader.key(top)?)))
+    }
+
+    /// A thread's top frame, and what it is doing there.
+    fn examine(&mut self, interpreter: &Interpreter, state: usize) -> Option<(usize, Activity)> {
+        let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
+        let current = reader.memory.pointer(state + reader.layout.current)?;
+        let top = reader.top_frame(current)?;
+        let frame = reader.frame(top)?;
+        let place = reader.frame_key(&frame)?;
+        if self.activities.len() >= MOST_KNOWN_PLACES {
+            self.activities.clear();
+        }
+        if let Some(&activity) = self.activities.get(&place) {
+            return Some((top, activity));
+        }
+        let activity = Activity::at(&reader.line(&frame)?);
+        self.activities.insert(place, activity);
+        Some((top, activity))
+    }
+}
+
+fn fully_rested(now: Instant) -> Instant {
+    now.checked_sub(MOST_SAVED_REST).unwrap_or(now)
+}
