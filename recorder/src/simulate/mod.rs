@@ -121,10 +121,16 @@ fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) 
         // A PyTorch program keeps its cache if it can: without one, every free waits for the device.
         let uncached = outcome.fits && !matches!(policy, Policy::Torch { .. });
         let shortfall = outcome.smallest_card_bytes.unwrap_or(u64::MAX).saturating_sub(comfortable);
-        // Another setting has to halve the calls to be worth a change.
-        let calls =
-            if outcome.as_recorded { outcome.driver_calls / 2 } else { outcome.driver_calls };
-        (!outcome.fits, uncached, shortfall, calls)
+        let cost = match policy {
+            // These all call the driver rarely. Expandable segments hold up best as a run goes on.
+            Policy::Torch { expandable, .. } => {
+                2 * u64::from(!outcome.as_recorded) + u64::from(!expandable)
+            }
+            // Another setting has to halve the calls to be worth a change.
+            _ if outcome.as_recorded => outcome.driver_calls / 2,
+            _ => outcome.driver_calls,
+        };
+        (!outcome.fits, uncached, shortfall, cost)
     });
     if let Some((_, outcome)) = best {
         outcome.best = true;
