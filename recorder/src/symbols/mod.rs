@@ -70,6 +70,7 @@ impl Symbols {
             frames.extend_from_slice(&self.frame(frame));
         }
         role::mark_static_runtime(&mut frames);
+        role::mark_entry_point(&mut frames);
         if frames.iter().any(|frame| frame.kind == FrameKind::Python) {
             frames.retain(|frame| !role::is_interpreter(frame));
         }

@@ -31,13 +31,14 @@ const LIBRARY_MODULES: &str = "libtorch libc10 libcaffe2 libnccl libcublas libcu
     libcurand libcusolver libcusparse libcutensor libcufile libcupti libnvrtc libnvJitLink libnvidia-
     libnvinfer libnvshmem librmm libcudf libcuml libtensorflow libonnxruntime libkokkos libmpi.
     libmpi_ libopen-pal libucp. libuct libucs. libfabric libstdc++ libc++ libgcc_s libgomp libomp
-    libiomp libtbb libffi libc.so libc-2 libm.so libdl libpthread xla_cuda_plugin";
+    libiomp libtbb libc.so libc-2 libm.so libdl libpthread xla_cuda_plugin";
 const HEADER_FOLDERS: &str =
     "/usr/include/ /usr/lib/gcc/ /include/c++/ /usr/local/cuda -linux/include/
     /include/thrust/ /include/cub/ /include/cuda/ /include/cccl/ /include/crt/ /rustc/
     /.cargo/registry/ /tmpxft_";
 const LIBRARY_NAMESPACES: &str = "std:: __gnu_cxx:: thrust:: cub:: cuda::std:: cuda::__ rmm:: c10::
     at:: torch:: pybind11:: Kokkos:: Eigen:: boost:: core::ops:: alloc::boxed::";
+const GLUE_MODULES: &str = "ld-linux ld-2. libffi _ctypes. _cffi_backend.";
 const START_UP_FUNCTIONS: &str = "_start __libc_start_main __libc_start_main_impl
     __libc_start_call_main __libc_csu_init start_thread clone clone3 __clone __clone3 __GI___clone3
     thread_start execute_native_thread_routine";
@@ -109,7 +110,7 @@ fn of_native(frame: &Frame) -> Role {
     {
         Role::CudaRuntime
     } else if is_interpreter(frame)
-        || module_name.starts_with("ld-")
+        || starts_with_any(module_name, GLUE_MODULES)
         || START_UP_FUNCTIONS.split_whitespace().any(|name| name == function)
     {
         Role::Plumbing
@@ -152,5 +153,15 @@ pub(super) fn mark_static_runtime(frames: &mut [Frame]) {
     let mut native = near.take_while(|frame| frame.kind == FrameKind::Native);
     if let Some(entry) = native.position(|frame| is_runtime_call(text(&frame.function))) {
         frames[..=entry].iter_mut().for_each(|frame| frame.role = Role::CudaRuntime);
+    }
+}
+
+/// The program's entry point calls the C library's start-up code, and is nameless once stripped.
+pub(super) fn mark_entry_point(frames: &mut [Frame]) {
+    if let [.., start_up, entry] = frames
+        && text(&start_up.function).starts_with("__libc_start_main")
+        && entry.kind == FrameKind::Native
+    {
+        entry.role = Role::Plumbing;
     }
 }

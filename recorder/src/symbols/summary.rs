@@ -53,24 +53,34 @@ pub enum Folded<'a> {
     Hidden(usize),
 }
 
-/// Keeps the user's frames, the blamed one, and whatever those called; counts the runs between.
+/// Keeps the user's frames, the blamed one, and what each of those called; counts the runs between.
 /// What lies outside the outermost kept frame only started the program, and is left out.
 pub fn fold(stack: &[Frame]) -> Vec<Folded<'_>> {
     let blamed = blame_index(stack);
-    let is_own = |index| {
-        Some(index) == blamed || stack.get(index).is_some_and(|frame| frame.role == Role::User)
-    };
+    let hidden = |count| (count > 0).then_some(Folded::Hidden(count));
     let mut lines = Vec::new();
-    let mut hidden = 0;
+    let mut start = 0;
     for (index, frame) in stack.iter().enumerate() {
-        if is_own(index) || (is_own(index + 1) && frame.role != Role::Plumbing) {
-            if hidden > 0 {
-                lines.push(Folded::Hidden(std::mem::take(&mut hidden)));
-            }
-            lines.push(Folded::Frame(frame));
-        } else {
-            hidden += 1;
+        if frame.role != Role::User && Some(index) != blamed {
+            continue;
         }
+        let run = &stack[start..index];
+        match run.iter().rposition(is_worth_naming) {
+            Some(called) => {
+                lines.extend(hidden(called));
+                lines.push(Folded::Frame(&run[called]));
+                lines.extend(hidden(run.len() - called - 1));
+            }
+            None => lines.extend(hidden(run.len())),
+        }
+        lines.push(Folded::Frame(frame));
+        start = index + 1;
     }
     lines
+}
+
+/// Bindings have no names, and wrappers such as `_call_impl` have private ones.
+fn is_worth_naming(frame: &Frame) -> bool {
+    let is_public = |name: &str| !name.starts_with('_') || name == "__init__";
+    frame.role != Role::Plumbing && frame.function.as_deref().is_some_and(is_public)
 }

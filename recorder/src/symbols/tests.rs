@@ -68,16 +68,18 @@ fn a_pytorch_stack_folds_to_the_users_lines() {
         .native(&format!("{TORCH}/lib/libc10_cuda.so"), 2, "")
         .native("/venv/bin/python3.12", 3, "")
         .line(Recorded::Python, "forward", &format!("{TORCH}/nn/modules/linear.py"))
+        .line(Recorded::Python, "_call_impl", &format!("{TORCH}/nn/modules/module.py"))
         .line(Recorded::Python, "forward", "/home/a/model.py")
         .line(Recorded::Python, "_run_code", "<frozen runpy>")
         .native("/lib/libc.so.6", 4, "__libc_start_main")
+        .native("/home/a/embedder", 5, "")
         .symbols();
     let stack = symbols.stack(StackId(1));
-    assert_eq!(folded(&stack), ["2", "forward (linear.py:7)", "forward (model.py:7)"]);
+    assert_eq!(folded(&stack), ["2", "forward (linear.py:7)", "1", "forward (model.py:7)"]);
     assert_eq!(runtime_call(&stack), Some("cudaMallocAsync"));
     assert_eq!(calling_library(&stack), Some("libc10_cuda.so"));
     assert_eq!(stack[1].to_string(), "libc10_cuda.so+0x2");
-    assert_eq!(symbols.python_stack(StackId(1)), stack[2..5]);
+    assert_eq!(symbols.python_stack(StackId(1)), stack[2..6]);
     assert!(symbols.stack(StackId::NONE).is_empty());
 }
 

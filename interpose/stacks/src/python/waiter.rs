@@ -127,7 +127,8 @@ impl Waiter {
     /// Brings the waiting lines up to date, and returns a hash of them.
     #[inline]
     pub fn update(&mut self, interpreter: &Interpreter, stack: ThreadStack) -> u64 {
-        let pass = self.engine.and_then(AutogradEngine::pass);
+        // Between tasks, a worker only frees what the last one left.
+        let pass = self.engine.and_then(AutogradEngine::pass).or(self.pass);
         if pass.is_none() || pass != self.pass {
             self.look_if_due(interpreter, stack, pass);
         }
@@ -157,6 +158,9 @@ impl Waiter {
             let stacks = self.candidates.iter().map(|&top| -> Vec<Line> {
                 reader.frames(top).iter().filter_map(|frame| reader.line(frame)).collect()
             });
+            // Another worker, in a nested backward pass, is not where ours began.
+            let is_worker = |line: &Line| line.file.ends_with("torch/autograd/function.py");
+            let stacks = stacks.filter(|lines| !lines.last().is_some_and(is_worker));
             // Where several threads could be the one, only what they have in common is certain.
             let lines = stacks.reduce(|mut common, other| {
                 common.truncate(common.iter().zip(&other).take_while(|(a, b)| a == b).count());
