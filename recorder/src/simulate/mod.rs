@@ -11,6 +11,7 @@ mod workload;
 use gpumemtrace_pool::{Backing, PAGE};
 use serde::Serialize;
 
+use crate::model::Model;
 use crate::trace::Trace;
 use policy::Policy;
 use workload::{Step, Workload};
@@ -74,9 +75,14 @@ impl Simulation {
 }
 
 /// Replays each device's requests on a card of `capacity` bytes, or on what the run had.
-pub fn simulate(trace: &Trace, capacity: Option<u64>) -> Vec<Simulation> {
-    let workloads = workload::extract(trace, u64::MAX);
-    workloads.iter().map(|(&device, workload)| compare(trace, device, workload, capacity)).collect()
+pub fn simulate(model: &Model, capacity: Option<u64>) -> Vec<Simulation> {
+    let failure = model.failures().iter().rfind(|failure| !failure.recovered);
+    let workloads =
+        workload::extract(model.trace(), u64::MAX, failure.map(|failure| failure.position));
+    workloads
+        .iter()
+        .map(|(&device, workload)| compare(model.trace(), device, workload, capacity))
+        .collect()
 }
 
 fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) -> Simulation {

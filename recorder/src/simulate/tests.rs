@@ -62,7 +62,11 @@ impl Recording {
 
     fn simulate(self, capacity_mib: Option<u64>) -> Simulation {
         let trace = Trace::from_bytes(Path::new("test"), self.0.finish(None).unwrap()).unwrap();
-        simulate(&trace, capacity_mib.map(|mib| mib * MIB)).remove(0)
+        simulate(
+            &Model::build(trace, &Default::default()).unwrap(),
+            capacity_mib.map(|mib| mib * MIB),
+        )
+        .remove(0)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpumemtrace_capture::ledger::{Block, Fate, Observer};
-use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, StackId};
+use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op};
 use gpumemtrace_pool::{MAX_SHARED, PAGE};
 use rustc_hash::FxHashMap;
 
@@ -40,11 +40,10 @@ pub(super) enum Step {
     Withdrawn,
 }
 
-/// The last request that the recorded run was refused, unless the same code got its memory later.
+/// The request that the recorded run was refused.
 #[derive(Clone, Copy)]
-pub(super) struct Failure {
+pub(super) struct Refusal {
     step: usize,
-    stack: StackId,
     pub request: Request,
     /// What the run held then, and the card's free and total bytes as sampled nearest to then.
     pub held: u64,
@@ -55,7 +54,7 @@ pub(super) struct Failure {
 pub(super) struct Workload {
     pub steps: Vec<Step>,
     pub slots: u32,
-    pub failure: Option<Failure>,
+    pub failure: Option<Refusal>,
     pub has_tensors: bool,
     pub has_expandable_segments: bool,
     pub pooled: bool,
@@ -111,8 +110,6 @@ impl Workload {
             // Only here: the pages that PyTorch gathers for a request that then fails are not the run's peak.
             self.peak_held = self.peak_held.max(self.held);
             self.under_pressure &= !block.is_tensor();
-            self.failure
-                .take_if(|failure| failure.stack == block.stack && block.stack != StackId::NONE);
             let request = self.request(block.kind, block.flags, block.size, block.stream);
             self.live.insert(block.serial, (request.slot, self.steps.len()));
             self.steps.push(Step::Allocate(request));
@@ -140,21 +137,13 @@ impl Workload {
     }
 
     fn refused(&mut self, event: &Event, kind: MemoryKind, flags: AllocFlags, size: u64) {
-        if kind != MemoryKind::StreamOrdered
-            && kind != MemoryKind::Tensor
-            && flags.contains(AllocFlags::TORCH)
-            && self.has_tensors
-        {
-            self.under_pressure = true;
-            return;
-        }
         // A snapshot does not show the driver's refusal, only the releases that follow it.
         if let Some(last @ Step::EmptyCache) = self.steps.last_mut() {
             *last = Step::Withdrawn;
         }
         let request = self.request(kind, flags, size, event.stream);
-        let (step, stack, held, sample) = (self.steps.len(), event.stack, self.held, self.sample);
-        self.failure = Some(Failure { step, stack, request, held, sample });
+        let (step, held, sample) = (self.steps.len(), self.held, self.sample);
+        self.failure = Some(Refusal { step, request, held, sample });
     }
 
     fn sampled(&mut self, free: u64, total: u64) {
@@ -171,7 +160,7 @@ impl Workload {
 
     /// The refused request is replayed where it was made. Nothing is known of its life, so it ends at once.
     fn insert_failure(&mut self) {
-        if let Some(Failure { step, request, .. }) = self.failure {
+        if let Some(Refusal { step, request, .. }) = self.failure {
             self.steps
                 .splice(step..step, [Step::Allocate(request), Step::Free { slot: request.slot }]);
         }
@@ -202,7 +191,8 @@ impl Observer for Devices {
 }
 
 /// The workload of each device that has one, up to and including the event at position `last`.
-pub(super) fn extract(trace: &Trace, last: u64) -> BTreeMap<u8, Workload> {
+/// Of the failed requests it has only the one at position `failure`.
+pub(super) fn extract(trace: &Trace, last: u64, failure: Option<u64>) -> BTreeMap<u8, Workload> {
     let mut devices = Devices::default();
     let mut replay = Replay::new(trace, &mut devices);
     // The card's sample may come just after the failure that prompted it.
@@ -217,7 +207,11 @@ pub(super) fn extract(trace: &Trace, last: u64) -> BTreeMap<u8, Workload> {
                 if event.status == OUT_OF_MEMORY
                     && (kind.is_device() || kind == MemoryKind::Tensor) =>
             {
-                devices.of(event.device).refused(&event, kind, flags, size);
+                let workload = devices.of(event.device);
+                workload.under_pressure |= flags.contains(AllocFlags::TORCH);
+                if failure == Some(position) {
+                    workload.refused(&event, kind, flags, size);
+                }
             }
             Op::DeviceSample { free, total, .. } => devices.of(event.device).sampled(free, total),
             _ => {}

@@ -1,6 +1,7 @@
 //! The command line: a file for each subcommand, and what they share.
 
 mod report;
+mod simulate;
 
 use crate::text::printable;
 use anyhow::Result;
@@ -23,12 +24,14 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Report(report::Arguments),
+    Simulate(simulate::Arguments),
 }
 
 /// Runs the program. Every error exits with 2.
 pub fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Report(arguments) => report::run(arguments),
+        Command::Simulate(arguments) => simulate::run(arguments),
     };
     outcome.unwrap_or_else(|error| {
         warn(&format!("{error:#}"));

@@ -1,0 +1,136 @@
+//! `gpumemtrace simulate`.
+
+use crate::text::{Page, Tone, wants_colour};
+use anyhow::Result;
+use gpumemtrace_capture::{Bytes, parse_size};
+use gpumemtrace_recorder::model::Model;
+use gpumemtrace_recorder::simulate::{CapacitySource, Outcome, Simulation, simulate};
+use gpumemtrace_recorder::words::{count, counted};
+use serde_json::{Value, json};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// Replay a run under other allocators and capacities, and say what would have fitted
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// The card's memory, such as 24G [default: what the run had]
+    #[arg(long, value_name = "SIZE", value_parser = capacity)]
+    capacity: Option<u64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn capacity(text: &str) -> Result<u64, &'static str> {
+    let size = parse_size(text).filter(|&bytes| bytes >= 1 << 20);
+    size.ok_or("expected a size of at least 1M, with its unit, such as 24G or 512 MiB")
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let job = super::load(&arguments.paths)?;
+    let replays = job.processes.iter().map(|model| (model, simulate(model, arguments.capacity)));
+    if arguments.json {
+        let processes = replays.map(|(model, devices)| {
+            let (pid, path) = (model.process().pid, model.trace().path().to_string_lossy());
+            json!({ "pid": pid, "path": path, "devices": devices })
+        });
+        let report = json!({ "schema": 1, "processes": Value::from_iter(processes) });
+        super::print(format!("{report:#}\n"))?;
+    } else {
+        let mut page = Page::new(wants_colour(&std::io::stdout()));
+        replays.for_each(|(model, devices)| process(&mut page, model, &devices));
+        super::print(page.into_text())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn process(page: &mut Page, model: &Model, devices: &[Simulation]) {
+    let name = format!("{} (pid {})", model.process().program, model.process().pid);
+    if devices.is_empty() {
+        page.section(Tone::Heading, format!("{name}: no device allocations to replay"));
+    }
+    for simulation in devices {
+        let (requests, peak) =
+            (counted(simulation.requests, "request"), Bytes(simulation.peak_requested_bytes));
+        page.section(
+            Tone::Heading,
+            format!("{name}, GPU {}: {requests}, needing {peak} at the peak", simulation.device),
+        );
+        page.paragraph(Tone::Plain, "", premises(simulation));
+        table(page, simulation);
+        simulation.best().into_iter().for_each(|best| advice(page, best));
+    }
+    if model.trace().positions().start > 0 || model.ledger().totals().lost_events > 0 {
+        page.section(
+            Tone::Faint,
+            "Note: the trace lacks some events, so the replay is approximate.",
+        );
+    }
+}
+
+fn premises(simulation: &Simulation) -> String {
+    let capacity = Bytes(simulation.capacity_bytes.unwrap_or(0));
+    let mut text = match simulation.capacity_source {
+        CapacitySource::Chosen => format!("Replayed on a card of {capacity}."),
+        CapacitySource::Card => format!("Replayed on the {capacity} that the run had."),
+        CapacitySource::Cap => format!(
+            "Replayed in {capacity}, the most that the run got: it failed before the card was full."
+        ),
+        CapacitySource::Unknown => {
+            "Replayed with no limit: name a card's size with --capacity.".into()
+        }
+    };
+    text += &match simulation.outside_bytes {
+        0 => " The trace does not say what the context took: allow for that too.".into(),
+        outside => format!(" The context and other processes take {} of a card.", Bytes(outside)),
+    };
+    if let Some(failed) = simulation.failed_request_bytes {
+        text += &format!(
+            " The refused request of {} is included, but not what the program would have gone on to ask.",
+            Bytes(failed)
+        );
+    }
+    text + &format!(" The run itself reserved {}.", Bytes(simulation.recorded_peak_reserved_bytes))
+}
+
+fn table(page: &mut Page, simulation: &Simulation) {
+    let row = |[name, fits, card, peak, calls, remark]: [&str; 6]| {
+        format!("  {name:<30} {fits:<4} {card:>14} {peak:>14} {calls:>13}  {remark}")
+    };
+    page.line(Tone::Plain, "");
+    page.line(
+        Tone::Faint,
+        row(["allocator", "fits", "smallest card", "peak reserved", "driver calls", ""]),
+    );
+    for outcome in &simulation.allocators {
+        let card =
+            outcome.smallest_card_bytes.map_or("none".into(), |bytes| Bytes(bytes).to_string());
+        let remark = match outcome.settings {
+            _ if outcome.as_recorded => "as recorded",
+            None => "for comparison",
+            Some(_) => "",
+        };
+        let (peak, calls) =
+            (Bytes(outcome.peak_reserved_bytes).to_string(), count(outcome.driver_calls));
+        let (tone, fits) = if outcome.fits { (Tone::Plain, "yes") } else { (Tone::Alarm, "no") };
+        page.line(tone, row([&outcome.allocator, fits, &card, &peak, &calls, remark]));
+    }
+}
+
+fn advice(page: &mut Page, best: &Outcome) {
+    match best.smallest_card_bytes {
+        None => return page.section(Tone::Alarm, "No card is large enough."),
+        Some(least) if !best.fits => page.section(
+            Tone::Alarm,
+            format!("Nothing fits. It takes a card of {}, with:", Bytes(least)),
+        ),
+        Some(_) if best.as_recorded => {
+            return page.section(Tone::Good, "Best: the settings that the run had.");
+        }
+        Some(_) => page.section(Tone::Good, "Best:"),
+    }
+    page.line(Tone::Plain, format!("  export {}", best.settings.as_deref().unwrap_or_default()));
+}
