@@ -50,6 +50,9 @@ pub enum Definition {
     Notice(String),
 }
 
+/// `gpumemtrace run` sets this to a value of its own, by which it knows the traces of its job.
+pub const RUN_VARIABLE: &str = "GPUMEMTRACE_RUN";
+
 /// The traced process.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -12,6 +12,9 @@ pub use header::{Ending, FORMAT_VERSION, FileHeader, HEADER_BYTES, HeaderError, 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+/// The smallest size cap that leaves room for a ring and a log.
+pub const MIN_SIZE_CAP: u64 = 256 << 10;
+
 /// Far deeper than anything that we write.
 const MAX_NESTING: usize = 16;
 

@@ -1,0 +1,230 @@
+//! The driver's types, as far as the hooks look into them.
+
+pub type Status = i32;
+/// A context, stream, module, array or the like.
+pub type Handle = u64;
+
+pub const SUCCESS: Status = 0;
+pub const OUT_OF_MEMORY: Status = gpumemtrace_capture::OUT_OF_MEMORY as Status;
+pub const NOT_INITIALIZED: Status = 3;
+pub const DEINITIALIZED: Status = 4;
+pub const NOT_FOUND: Status = 500;
+
+/// A pointer that the program passed to the driver. Only a hook's parameter list makes one, so
+/// CUDA's contract vouches for it: it is null, or valid for as long as the call lasts.
+#[repr(transparent)]
+pub struct Arg<T>(*mut T);
+
+impl<T> Clone for Arg<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Arg<T> {}
+
+impl<T: Default> Arg<T> {
+    /// The value, or zeroes for a null pointer, which the driver refuses.
+    pub fn get(self) -> T {
+        self.at(0)
+    }
+
+    /// An element of an array argument. The call's own count must cover `index`.
+    pub fn at(self, index: usize) -> T {
+        if self.0.is_null() {
+            return T::default();
+        }
+        // SAFETY: the pointer is valid by CUDA's contract, and every `T` here is plain numbers.
+        unsafe { self.0.add(index).read_unaligned() }
+    }
+
+    /// Replaces a result that the driver has written.
+    pub fn set(self, value: T) {
+        if !self.0.is_null() {
+            // SAFETY: the program passed this pointer for the driver to write a `T` through.
+            unsafe { self.0.write_unaligned(value) };
+        }
+    }
+}
+
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Location {
+    kind: i32,
+    id: i32,
+}
+
+impl Location {
+    /// The device's ordinal; `None` for any kind of host memory.
+    pub fn device(self) -> Option<i32> {
+        const DEVICE: i32 = 1;
+        (self.kind == DEVICE).then_some(self.id)
+    }
+}
+
+/// The start of `CUmemAllocationProp`, and of `CUmemPoolProps`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AllocationProperties {
+    kind: i32,
+    handle_types: i32,
+    pub location: Location,
+}
+
+/// `CUipcMemHandle`, which is passed by value.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct IpcHandle(pub [u8; 64]);
+
+/// `CUDA_ARRAY_DESCRIPTOR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Array2d {
+    pub width: u64,
+    pub height: u64,
+    pub format: u32,
+    pub channels: u32,
+}
+
+/// `CUDA_ARRAY3D_DESCRIPTOR`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Array3d {
+    pub width: u64,
+    pub height: u64,
+    pub depth: u64,
+    pub format: u32,
+    pub channels: u32,
+    pub flags: u32,
+}
+
+/// The fields that each side of a 2D or 3D copy has in common.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct CopyOperand {
+    /// `CUmemorytype`.
+    pub memory_type: u32,
+    pub host: u64,
+    pub device: u64,
+    pub array: Handle,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Side2d {
+    pub x: u64,
+    pub y: u64,
+    pub operand: CopyOperand,
+    pub pitch: u64,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Copy2d {
+    pub source: Side2d,
+    pub destination: Side2d,
+    pub width: u64,
+    pub height: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Side3d {
+    pub x: u64,
+    pub y: u64,
+    pub z: u64,
+    level: u64,
+    pub operand: CopyOperand,
+    /// Null, except in a peer copy.
+    pub context: Handle,
+    pub pitch: u64,
+    pub height: u64,
+}
+
+/// `CUDA_MEMCPY3D` and `CUDA_MEMCPY3D_PEER`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Copy3d {
+    pub source: Side3d,
+    pub destination: Side3d,
+    pub extent: [u64; 3],
+}
+
+/// `CUmemcpy3DOperand`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct BatchOperand {
+    pub kind: u32,
+    pub pointer_or_array: u64,
+    rest: [u64; 3],
+}
+
+/// `CUDA_MEMCPY3D_BATCH_OP`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct BatchCopy3d {
+    pub source: BatchOperand,
+    pub destination: BatchOperand,
+    /// In elements, which are bytes unless an array takes part.
+    pub extent: [u64; 3],
+    order_and_flags: [u32; 2],
+}
+
+/// `CUDA_MEM_ALLOC_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AllocNode {
+    pub properties: AllocationProperties,
+    rest_of_properties: [u64; 9],
+    access: [u64; 2],
+    pub size: u64,
+    pub address: u64,
+}
+
+/// The start of `CUgraphNodeParams`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct GraphNode {
+    pub kind: u32,
+    reserved: [u32; 3],
+    /// A union: a free node has its address in the first word.
+    pub parameters: AllocNodeOrAddress,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub union AllocNodeOrAddress {
+    alloc: AllocNode,
+    address: u64,
+}
+
+impl Default for AllocNodeOrAddress {
+    fn default() -> Self {
+        Self { alloc: AllocNode::default() }
+    }
+}
+
+impl AllocNodeOrAddress {
+    pub fn alloc(self) -> AllocNode {
+        // SAFETY: any bits are a valid `AllocNode`, and the union always holds that many.
+        unsafe { self.alloc }
+    }
+
+    pub fn address(self) -> u64 {
+        // SAFETY: as above.
+        unsafe { self.address }
+    }
+}
+
+/// The start of `CUlaunchConfig`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct LaunchConfig {
+    geometry: [u32; 7],
+    pub stream: Handle,
+}
+
+const _: () = assert!(size_of::<Copy2d>() == 128 && size_of::<Copy3d>() == 200);
+const _: () = assert!(size_of::<BatchCopy3d>() == 112 && size_of::<AllocNode>() == 120);

@@ -1,0 +1,218 @@
+//! One hooked call, from the program to the real function and back.
+
+use crate::abi::{Handle, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::session::{self, Context, Session, ThreadState};
+use crate::table::Api;
+use crate::{driver, sampling};
+use gpumemtrace_capture::ring::Outcome;
+use gpumemtrace_capture::{Event, Op, OverheadCause, PER_THREAD_STREAM, StackId};
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+const LEGACY_STREAM: Handle = 1;
+
+pub struct Call<'a> {
+    pub session: &'static Session,
+    pub thread: &'a mut ThreadState,
+    api: Api,
+    forward: &'a dyn Fn() -> Status,
+    /// The real function's result, once it has run.
+    pub status: Status,
+    pub stream: Handle,
+    context: Option<Context>,
+    stack: Option<StackId>,
+    /// When the real function returned, and how long it took, if it was timed.
+    returned: Option<u64>,
+    duration: u64,
+}
+
+/// Runs `handler`, which calls `forward` through the [`Call`]. Whatever goes wrong on our side,
+/// the real function runs, and the program gets its result and its `errno`.
+pub fn dispatch(
+    api: Api,
+    forward: &dyn Fn() -> Status,
+    handler: &dyn Fn(&mut Call) -> Status,
+) -> Status {
+    // SAFETY: it returns this thread's `errno`, which lives as long as the thread.
+    let errno = unsafe { Cell::from_mut(&mut *libc::__errno_location()) };
+    let program_errno = Cell::new(errno.get());
+    let forwarded = Cell::new(None);
+    let forward = || {
+        errno.set(program_errno.get());
+        let status = forward();
+        program_errno.set(errno.get());
+        forwarded.set(Some(status));
+        status
+    };
+    let handled = with_call(api, &forward, |call| {
+        let status = handler(call);
+        sampling::sample_if_due(call);
+        status
+    });
+    let status = handled.or(forwarded.get()).unwrap_or_else(forward);
+    errno.set(program_errno.get());
+    status
+}
+
+/// Runs `work` with a [`Call`]. `None` if nothing is being traced, if this thread is inside a hook
+/// already, as when the driver calls its own exports, or if `work` panicked.
+pub fn with_call<T>(
+    api: Api,
+    forward: &dyn Fn() -> Status,
+    work: impl FnOnce(&mut Call) -> T,
+) -> Option<T> {
+    let mut guard = session::Guard::enter()?;
+    let result = catch_unwind(AssertUnwindSafe(|| {
+        let session = session::current_or_start()?;
+        Some(work(&mut Call {
+            session,
+            thread: guard.thread_state(session),
+            api,
+            forward,
+            status: SUCCESS,
+            stream: 0,
+            context: None,
+            stack: None,
+            returned: None,
+            duration: 0,
+        }))
+    }));
+    result.unwrap_or_else(|_| {
+        session::abandon();
+        None
+    })
+}
+
+impl Call<'_> {
+    /// Says which stream the call is on.
+    pub fn on(&mut self, stream: Handle) -> &mut Self {
+        self.stream = stream;
+        self
+    }
+
+    /// The stream as a trace numbers it, whichever way the call named a default stream.
+    pub fn recorded_stream(&self) -> Handle {
+        match self.stream {
+            0 if !matches!(self.api, Api::None) && self.api.entry().per_thread => PER_THREAD_STREAM,
+            LEGACY_STREAM => 0,
+            stream => stream,
+        }
+    }
+
+    /// Whether work on the call's stream goes into a graph.
+    pub fn is_captured(&self) -> bool {
+        let stream = self.recorded_stream();
+        // The legacy stream cannot capture.
+        self.session.captures.any() && stream != 0 && driver::is_capturing(stream) == Some(true)
+    }
+
+    /// The context that the call acts on: the thread's current one, unless one was set.
+    pub fn context(&mut self) -> Context {
+        *self.context.get_or_insert_with(|| self.session.current_context(self.thread))
+    }
+
+    pub fn set_context(&mut self, context: Context) {
+        self.context = Some(context);
+    }
+
+    /// For a call that names its device, and needs no context there.
+    pub fn set_device(&mut self, device: u8) {
+        self.session.define_device(device);
+        self.context = Some(Context { device, ..self.context() });
+    }
+
+    /// Whether the caller, past the CUDA runtime, is in a library whose name has such a prefix.
+    pub fn is_from(&mut self, libraries: &[&str]) -> bool {
+        self.session.stacks.called_from(&mut self.thread.stacks, libraries)
+    }
+
+    /// Runs the real function without reading the clock.
+    pub fn run_untimed(&mut self) -> Status {
+        self.status = (self.forward)();
+        self.status
+    }
+
+    /// Runs the real function.
+    pub fn run(&mut self) -> Status {
+        let Some(trace) = self.session.trace else { return self.run_untimed() };
+        let start = trace.now();
+        self.run_untimed();
+        let end = trace.now();
+        (self.returned, self.duration) = (Some(end), end.saturating_sub(start));
+        self.status
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.status == SUCCESS
+    }
+
+    pub fn run_and_record(&mut self, op: Op) -> Status {
+        self.run();
+        self.record(op)
+    }
+
+    /// Runs and records a call, and notes the device memory that the driver takes in it.
+    pub fn run_measured(&mut self, cause: OverheadCause, op: Op) -> Status {
+        let bytes = sampling::measure(self);
+        self.record(op);
+        self.note_overhead(cause, bytes)
+    }
+
+    /// Runs and records a call that releases memory. Its event takes its place first: otherwise
+    /// another thread could be seen to get the same address before it was free.
+    pub fn run_release(&mut self, op: Op) -> Status {
+        let Some(trace) = self.session.trace else { return self.run_untimed() };
+        let event = self.event(op);
+        let pending = trace.begin(&event);
+        self.session.sampler.note_memory_change();
+        self.run_untimed();
+        self.session.sampler.note_memory_change();
+        let outcome = Outcome { status: self.status as u16, duration: trace.now() - event.time };
+        // The recorder takes a call that keeps it waiting for a success.
+        if pending.is_some_and(|pending| !trace.complete(pending, outcome)) && !self.succeeded() {
+            self.record(op);
+        }
+        self.status
+    }
+
+    /// Records the call, and returns its status. Of several events, the first gets the duration.
+    pub fn record(&mut self, op: Op) -> Status {
+        if let Some(trace) = self.session.trace {
+            if self.status == OUT_OF_MEMORY {
+                sampling::sample_now(self);
+            }
+            let duration = std::mem::take(&mut self.duration);
+            trace.write(&Event { status: self.status as u16, duration, ..self.event(op) });
+        }
+        self.status
+    }
+
+    /// Notes what [`sampling::measure`] found, and returns the call's status.
+    pub fn note_overhead(&mut self, cause: OverheadCause, bytes: i64) -> Status {
+        if let Some(trace) = self.session.trace.filter(|_| bytes != 0) {
+            trace.write(&self.event(Op::Overhead { cause, bytes }));
+            self.session.sampler.sample_soon();
+        }
+        self.status
+    }
+
+    #[inline]
+    fn event(&mut self, op: Op) -> Event {
+        let Context { id: context, device } = self.context();
+        let Some(trace) = self.session.trace else { return Event::default() };
+        let stack = *self.stack.get_or_insert_with(|| {
+            self.session.stacks.capture(&mut self.thread.stacks, &|entry| trace.define(entry))
+        });
+        Event {
+            thread: self.thread.id(trace),
+            time: self.returned.unwrap_or_else(|| trace.now()),
+            api: self.api as u16,
+            stream: self.recorded_stream(),
+            stack,
+            device,
+            context,
+            op,
+            ..Event::default()
+        }
+    }
+}

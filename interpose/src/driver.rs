@@ -1,0 +1,160 @@
+//! The questions that we put to the driver ourselves. None creates a context or waits for the GPU,
+//! and each gives `None` if the driver lacks the function.
+
+use crate::abi::{Array3d, Handle, SUCCESS, Status};
+use crate::loader::{Address, Cached, Library};
+use gpumemtrace_capture::definition::Device;
+use std::ffi::CStr;
+
+pub const FILE_PREFIX: &str = "libcuda.so";
+
+/// The driver, if the program has loaded it.
+pub fn library() -> Option<Library> {
+    static DRIVER: Cached = Cached::new();
+    Library::find_loaded(&DRIVER, FILE_PREFIX, c"libcuda.so.1")
+}
+
+/// The address of a driver function, or null.
+pub fn symbol(name: &CStr) -> Address {
+    library().map_or(std::ptr::null_mut(), |driver| driver.symbol(name))
+}
+
+/// Stands in for a function that the driver lacks, so that it is looked up only once.
+pub const MISSING: Address = std::ptr::dangling_mut();
+
+/// Calls a driver function, and gives its status, or `None` if there is no such function. The
+/// types must be those of cuda.h, and the pointers valid for what the function does.
+macro_rules! call_driver {
+    ($name:literal ($($argument:expr => $type:ty),*)) => {{
+        use $crate::loader::{Address, Cached};
+        static FUNCTION: Cached = Cached::new();
+        let address = FUNCTION.get_or_find(|| match $crate::driver::symbol($name) {
+            found if found.is_null() && $crate::driver::library().is_some() => $crate::driver::MISSING,
+            found => found,
+        });
+        if address.is_null() || address == $crate::driver::MISSING {
+            None
+        } else {
+            type Function = unsafe extern "C" fn($($type),*) -> $crate::abi::Status;
+            // SAFETY: each use gives the function's documented signature and valid arguments.
+            Some(unsafe { std::mem::transmute::<Address, Function>(address)($($argument),*) })
+        }
+    }};
+}
+
+fn if_ok<T>(status: Option<Status>, value: T) -> Option<T> {
+    (status? == SUCCESS).then_some(value)
+}
+
+pub fn version() -> Option<u32> {
+    let mut version = 0;
+    if_ok(call_driver!(c"cuDriverGetVersion"(&mut version => *mut u32)), version)
+}
+
+/// The status of a harmless query, which tells whether the driver is initialised in this process.
+pub fn state() -> Option<Status> {
+    call_driver!(c"cuDeviceGetCount"(&mut 0 => *mut i32))
+}
+
+pub fn current_context() -> Option<Handle> {
+    let mut context = 0;
+    if_ok(call_driver!(c"cuCtxGetCurrent"(&mut context => *mut Handle)), context)
+}
+
+pub fn current_device() -> Option<u8> {
+    let mut device = 0;
+    if_ok(call_driver!(c"cuCtxGetDevice"(&mut device => *mut i32)), device as u8)
+}
+
+pub fn primary_context_is_active(device: u8) -> Option<bool> {
+    let mut active = 0;
+    let status = call_driver!(c"cuDevicePrimaryCtxGetState"(
+        device.into() => i32, &mut 0 => *mut u32, &mut active => *mut i32
+    ));
+    if_ok(status, active != 0)
+}
+
+/// What the driver will say of a device. What it will not is left empty.
+pub fn describe_device(ordinal: u8) -> Device {
+    let (mut name, mut uuid, mut total_bytes) = ([0u8; 256], [0u8; 16], 0);
+    let device = i32::from(ordinal);
+    call_driver!(c"cuDeviceGetName"(name.as_mut_ptr() => *mut u8, 255 => i32, device => i32));
+    call_driver!(c"cuDeviceTotalMem_v2"(&mut total_bytes => *mut u64, device => i32));
+    // The later form names a MIG instance, not its card.
+    let status = call_driver!(c"cuDeviceGetUuid_v2"(&mut uuid => *mut [u8; 16], device => i32))
+        .or_else(|| call_driver!(c"cuDeviceGetUuid"(&mut uuid => *mut [u8; 16], device => i32)));
+    let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
+    let prefix = if name.contains(" MIG ") { "MIG" } else { "GPU" };
+    let uuid = if_ok(status, format!("{:032x}", u128::from_be_bytes(uuid))).map(|hex| {
+        [prefix, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
+    });
+    Device { ordinal, uuid: uuid.unwrap_or_default(), name, total_bytes }
+}
+
+/// Free and total bytes of the current context's device.
+pub fn memory_info() -> Option<(u64, u64)> {
+    let (mut free, mut total) = (0, 0);
+    let status = call_driver!(c"cuMemGetInfo_v2"(&mut free => *mut u64, &mut total => *mut u64));
+    if_ok(status, (free, total))
+}
+
+/// The device whose memory `address` is in, or `Some(None)` for host memory.
+pub fn device_of(address: u64) -> Option<Option<u8>> {
+    const MEMORY_TYPE: u32 = 2;
+    const DEVICE_ORDINAL: u32 = 9;
+    const DEVICE_MEMORY: u32 = 2;
+    let (mut memory_type, mut device) = (0u32, 0u32);
+    let mut results = [&raw mut memory_type, &raw mut device];
+    // Unlike the singular form, this one does not fail on pageable memory.
+    let status = call_driver!(c"cuPointerGetAttributes"(
+        2 => u32, &[MEMORY_TYPE, DEVICE_ORDINAL] => *const [u32; 2],
+        &mut results => *mut [*mut u32; 2], address => u64
+    ));
+    if_ok(status, (memory_type == DEVICE_MEMORY).then_some(device as u8))
+}
+
+pub fn allocation_size(address: u64) -> Option<u64> {
+    let mut size = 0;
+    let status = call_driver!(c"cuMemGetAddressRange_v2"(
+        &mut 0 => *mut u64, &mut size => *mut u64, address => u64
+    ));
+    if_ok(status, size)
+}
+
+pub fn array_descriptor(array: Handle) -> Option<Array3d> {
+    let mut descriptor = Array3d::default();
+    let status = call_driver!(c"cuArray3DGetDescriptor_v2"(&mut descriptor => *mut Array3d, array => Handle));
+    if_ok(status, descriptor)
+}
+
+pub fn is_capturing(stream: Handle) -> Option<bool> {
+    let mut state = 0;
+    if_ok(
+        call_driver!(c"cuStreamIsCapturing"(stream => Handle, &mut state => *mut i32)),
+        state != 0,
+    )
+}
+
+/// The pool that `cuMemAllocAsync` draws from.
+pub fn current_memory_pool(device: u8) -> Option<Handle> {
+    let mut pool = 0;
+    if_ok(call_driver!(c"cuDeviceGetMemPool"(&mut pool => *mut Handle, device.into() => i32)), pool)
+}
+
+pub fn memory_pool_reserved(pool: Handle) -> Option<u64> {
+    const RESERVED_NOW: u32 = 5;
+    let mut bytes = 0;
+    let status = call_driver!(c"cuMemPoolGetAttribute"(
+        pool => Handle, RESERVED_NOW => u32, &mut bytes => *mut u64
+    ));
+    if_ok(status, bytes)
+}
+
+pub fn graph_memory_reserved(device: u8) -> Option<u64> {
+    const RESERVED_NOW: u32 = 2;
+    let mut bytes = 0;
+    let status = call_driver!(c"cuDeviceGetGraphMemAttribute"(
+        device.into() => i32, RESERVED_NOW => u32, &mut bytes => *mut u64
+    ));
+    if_ok(status, bytes)
+}

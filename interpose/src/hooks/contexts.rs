@@ -1,0 +1,100 @@
+//! The creation and end of contexts. Retains and releases in between are not events.
+
+use crate::abi::{Arg, Handle, Status};
+use crate::call::Call;
+use crate::session::{Context, lock};
+use crate::{driver, sampling};
+use gpumemtrace_capture::{Op, OverheadCause, SyncScope};
+
+pub fn create(call: &mut Call, out: Arg<Handle>, device: i32) -> Status {
+    run_creation(call, out, device as u8, false)
+}
+
+pub fn retain_primary(call: &mut Call, out: Arg<Handle>, device: i32) -> Status {
+    let (contexts, device) = (&call.session.contexts, device as u8);
+    let _changing = lock(&contexts.primary_change);
+    let known = contexts.primary(device);
+    if !driver::primary_context_is_active(device).unwrap_or(known.is_some()) {
+        return run_creation(call, out, device, true);
+    }
+    call.run_untimed();
+    if call.succeeded() {
+        if known.is_none() {
+            call.session.define_device(device);
+            contexts.adopt_as_primary(out.get(), device);
+        }
+        contexts.add_references(out.get(), 1);
+    }
+    call.status
+}
+
+fn run_creation(call: &mut Call, out: Arg<Handle>, device: u8, primary: bool) -> Status {
+    let contexts = &call.session.contexts;
+    call.session.define_device(device);
+    call.set_context(Context { device, ..Context::default() });
+    let bytes = sampling::measure_context_creation(call, device);
+    if call.succeeded() {
+        call.set_context(contexts.begin(out.get(), device, primary));
+        contexts.add_references(out.get(), 1);
+    }
+    call.record(Op::ContextCreate { primary });
+    call.note_overhead(OverheadCause::Context, bytes);
+    if call.succeeded() {
+        sampling::sample_now(call);
+    }
+    call.status
+}
+
+pub fn destroy(call: &mut Call, handle: Handle) -> Status {
+    run_ending(call, call.session.contexts.by_handle(handle), || true)
+}
+
+pub fn attach(call: &mut Call, out: Arg<Handle>) -> Status {
+    call.run_untimed();
+    if call.succeeded() {
+        call.session.contexts.add_references(out.get(), 1);
+    }
+    call.status
+}
+
+pub fn detach(call: &mut Call, handle: Handle) -> Status {
+    let contexts = &call.session.contexts;
+    run_ending(call, contexts.by_handle(handle), || contexts.add_references(handle, -1) == 0)
+}
+
+pub fn release_primary(call: &mut Call, device: i32) -> Status {
+    let (contexts, device) = (&call.session.contexts, device as u8);
+    let _changing = lock(&contexts.primary_change);
+    let (handle, context) = contexts.primary(device).unzip();
+    run_ending(call, context, || {
+        let remaining = contexts.add_references(handle.unwrap_or(0), -1);
+        !driver::primary_context_is_active(device).unwrap_or(remaining > 0)
+    })
+}
+
+pub fn reset_primary(call: &mut Call, device: i32) -> Status {
+    let contexts = &call.session.contexts;
+    let _changing = lock(&contexts.primary_change);
+    run_ending(call, contexts.primary(device as u8).map(|(_, context)| context), || true)
+}
+
+/// Runs a call that may end `context`; `ended` says afterwards whether it did.
+fn run_ending(call: &mut Call, context: Option<Context>, ended: impl FnOnce() -> bool) -> Status {
+    super::memory::run_alloc(call);
+    call.set_context(context.unwrap_or_default());
+    if !call.succeeded() {
+        call.record(Op::ContextDestroy);
+    } else if let Some(context) = context.filter(|_| ended()) {
+        call.session.contexts.end(context);
+        call.record(Op::ContextDestroy);
+    }
+    call.status
+}
+
+pub fn synchronize(call: &mut Call, handle: Handle) -> Status {
+    if let Some(context) = (handle != 0).then(|| call.session.contexts.by_handle(handle)).flatten()
+    {
+        call.set_context(context);
+    }
+    call.run_and_record(Op::Sync { scope: SyncScope::Context })
+}

@@ -1,0 +1,30 @@
+//! Memory nodes that a program adds to a graph itself. Like captured ones, they count from the
+//! moment that they are added: launching a graph makes no allocation call.
+
+use super::memory;
+use crate::abi::{AllocNode, Arg, GraphNode, Status};
+use crate::call::Call;
+use gpumemtrace_capture::{AllocFlags, MemoryKind, Space};
+
+const ALLOC_NODE: u32 = 10;
+const FREE_NODE: u32 = 11;
+
+/// `node` reads the parameters, into which the driver writes the address.
+pub fn add_alloc_node(call: &mut Call, node: impl FnOnce() -> AllocNode) -> Status {
+    call.run();
+    let node = node();
+    if let Some(device) = node.properties.location.device() {
+        call.set_device(device as u8);
+        call.session.sampler.add_graph_memory(device as u8);
+    }
+    let address = if call.succeeded() { node.address } else { 0 };
+    memory::record_alloc_at(call, MemoryKind::Graph, AllocFlags::NONE, address, node.size)
+}
+
+pub fn add_node(call: &mut Call, node: Arg<GraphNode>) -> Status {
+    match node.get().kind {
+        ALLOC_NODE => add_alloc_node(call, || node.get().parameters.alloc()),
+        FREE_NODE => memory::free(call, Space::Linear, node.get().parameters.address()),
+        _ => call.run_untimed(),
+    }
+}

@@ -1,0 +1,105 @@
+//! The sampling thread. It is not the recorder, which a slow NVML call must not hold up.
+
+use super::Sampler;
+use super::host::Host;
+use super::nvml::Nvml;
+use crate::session::{self, Session, lock};
+use crate::trace::Trace;
+use gpumemtrace_capture::Op;
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+const PERIOD: Duration = Duration::from_millis(250);
+/// The host is noted this often even if nothing changes, which shows that the process lives.
+const HEARTBEAT: Duration = Duration::from_secs(10);
+const NOTABLE_HOST_CHANGE: u64 = 16 << 20;
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
+
+pub fn start(session: &'static Session, trace: &'static Trace) {
+    let sampler = &session.sampler;
+    let host = Host::new();
+    let first = host.sample();
+    trace.note(0, first);
+    // Loaded here, since this thread may hold the loader's lock.
+    let nvml = Nvml::load();
+    let work = move || {
+        let ready = sampler.unless_paused(|| nvml.filter(|nvml| nvml.initialize()));
+        _ = sampler.nvml.set(ready);
+        let mut last = (first, Instant::now());
+        loop {
+            sleep(PERIOD);
+            sampler.unless_paused(|| sampler.sample_cards(trace));
+            sampler.sample_soon();
+            let sample = host.sample();
+            if differs(sample, last.0) || last.1.elapsed() >= HEARTBEAT {
+                trace.note(0, sample);
+                last = (sample, Instant::now());
+            }
+        }
+    };
+    if session::spawn("gpumemtrace-smp", work).is_err() || nvml.is_none() {
+        _ = sampler.nvml.set(None);
+    }
+}
+
+fn differs(a: Op, b: Op) -> bool {
+    let used = |sample| match sample {
+        Op::HostSample { resident, cgroup_used, .. } => [resident, cgroup_used],
+        _ => [0; 2],
+    };
+    used(a).into_iter().zip(used(b)).any(|(a, b)| a.abs_diff(b) >= NOTABLE_HOST_CHANGE)
+}
+
+fn wait_briefly_until(done: impl Fn() -> bool) {
+    let since = Instant::now();
+    while !done() && since.elapsed() < LONGEST_WAIT {
+        sleep(Duration::from_micros(200));
+    }
+}
+
+impl Sampler {
+    /// Keeps the thread out of NVML, whose locks a forked child would inherit held.
+    pub fn pause(&self) {
+        self.pauses.fetch_add(1, SeqCst);
+        wait_briefly_until(|| !self.in_background_sample.load(SeqCst));
+    }
+
+    pub fn resume(&self) {
+        // The session may have started since the fork began.
+        _ = self.pauses.fetch_update(SeqCst, SeqCst, |pauses| pauses.checked_sub(1));
+    }
+
+    pub(super) fn wait_for_nvml(&self) {
+        wait_briefly_until(|| self.nvml.get().is_some());
+    }
+
+    /// Runs `work` as soon as there is no pause.
+    fn unless_paused<T>(&self, work: impl FnOnce() -> T) -> T {
+        loop {
+            self.in_background_sample.store(true, SeqCst);
+            if self.pauses.load(SeqCst) == 0 {
+                break;
+            }
+            self.in_background_sample.store(false, SeqCst);
+            sleep(Duration::from_millis(1));
+        }
+        let result = work();
+        self.in_background_sample.store(false, SeqCst);
+        result
+    }
+
+    fn sample_cards(&self, trace: &Trace) {
+        let devices: Vec<u8> = lock(&self.cards).list.iter().map(|card| card.ordinal).collect();
+        for device in devices {
+            // The list of processes costs more, so it is read only when the card's figure moves.
+            let known =
+                self.with_card(device, |card, _| Some((card.gpu?, card.last.free))).flatten();
+            let moved =
+                known.is_some_and(|(gpu, last)| gpu.memory().is_some_and(|(free, _)| free != last));
+            if let Some(reading) = moved.then(|| self.read(device)).flatten() {
+                self.with_card(device, |card, own| card.record(reading, own, trace));
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! When a session starts and ends: load, first use, fork and exit.
+
+use super::{Guard, Session};
+use crate::abi::{DEINITIALIZED, NOT_INITIALIZED, SUCCESS, Status};
+use crate::loader::{self, Address, Cached};
+use crate::lookup::gaps;
+use crate::{driver, sampling, warn};
+use gpumemtrace_capture::Definition;
+use std::ffi::c_int;
+use std::path::PathBuf;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
+use std::time::Duration;
+
+static SESSION: AtomicPtr<Session> = AtomicPtr::new(null_mut());
+static PHASE: AtomicU8 = AtomicU8::new(UNSTARTED);
+const UNSTARTED: u8 = 0;
+const STARTING: u8 = 1;
+const STARTED: u8 = 2;
+
+/// A program may change its folder before it first uses CUDA.
+static STARTING_FOLDER: OnceLock<PathBuf> = OnceLock::new();
+/// Whether this process, or one that it was forked from, has had a session.
+static SEEN_CUDA: AtomicBool = AtomicBool::new(false);
+static NEXT_EXIT: Cached = Cached::new();
+
+#[inline]
+pub fn current() -> Option<&'static Session> {
+    // SAFETY: a stored session is never freed.
+    unsafe { SESSION.load(SeqCst).as_ref() }
+}
+
+/// The session, which starts now if the driver is usable. It is not in a forked worker that only
+/// runs its parent's destructors. The caller holds the [`Guard`].
+#[inline]
+pub fn current_or_start() -> Option<&'static Session> {
+    current().or_else(|| {
+        let usable = !matches!(driver::state(), Some(NOT_INITIALIZED | DEINITIALIZED));
+        usable.then(start).flatten()
+    })
+}
+
+/// Starts the session if `cuInit` succeeded.
+pub fn start_after(status: Status) -> Status {
+    if status == SUCCESS {
+        crate::call::with_call(crate::table::Api::None, &|| status, |_| ());
+    }
+    status
+}
+
+/// Lets every later call pass through, after a fault of ours.
+pub fn abandon() {
+    PHASE.store(STARTED, SeqCst);
+    // SAFETY: a stored session is never freed.
+    let session = unsafe { SESSION.swap(null_mut(), SeqCst).as_ref() };
+    if let Some(trace) = session.and_then(|session| session.trace) {
+        trace.stop_early("recording stopped early, on a fault in gpumemtrace");
+    }
+}
+
+#[cold]
+fn start() -> Option<&'static Session> {
+    if PHASE.compare_exchange(UNSTARTED, STARTING, SeqCst, SeqCst).is_err() {
+        // The wait has an end, as this thread may hold the loader's lock that the other needs.
+        for _ in (0..5000).take_while(|_| PHASE.load(SeqCst) == STARTING) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        return current();
+    }
+    if !SEEN_CUDA.swap(true, SeqCst) {
+        std::panic::set_hook(Box::new(|panic| warn(format_args!("recording stops: {panic}"))));
+        // SAFETY: the handler is a plain function in a library that is never unloaded.
+        unsafe { libc::atexit(before_destructors) };
+    }
+    let folder = STARTING_FOLDER.get().cloned().unwrap_or_default();
+    let session: &'static Session = Box::leak(Box::new(Session::new(&folder)));
+    SESSION.store(std::ptr::from_ref(session).cast_mut(), SeqCst);
+    PHASE.store(STARTED, SeqCst);
+    if let Some(trace) = session.trace {
+        gaps::all().for_each(|gap| _ = trace.define(&Definition::CoverageGap(gap.to_owned())));
+        sampling::start(session, trace);
+    }
+    Some(session)
+}
+
+unsafe extern "C" {
+    fn on_exit(handler: extern "C" fn(c_int, Address), argument: Address) -> c_int;
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_UNLOAD: extern "C" fn() = warn_if_unseen;
+
+extern "C" fn on_load() {
+    _ = STARTING_FOLDER.set(std::env::current_dir().unwrap_or_default());
+    NEXT_EXIT.get_or_find(|| loader::next(c"_exit"));
+    // SAFETY: the handlers are plain functions in a library that is never unloaded.
+    unsafe {
+        libc::pthread_atfork(
+            Some(before_fork),
+            Some(after_fork_in_parent),
+            Some(after_fork_in_child),
+        );
+        // Registered before the C library's own handler, this runs after every destructor, and so
+        // after the frees in them.
+        on_exit(after_destructors, null_mut());
+    }
+}
+
+extern "C" fn before_fork() {
+    current().inspect(|session| session.sampler.pause());
+}
+
+extern "C" fn after_fork_in_parent() {
+    current().inspect(|session| session.sampler.resume());
+}
+
+extern "C" fn after_fork_in_child() {
+    SESSION.store(null_mut(), Relaxed);
+    PHASE.store(UNSTARTED, Relaxed);
+}
+
+/// NVML must not be in use when its destructors run.
+extern "C" fn before_destructors() {
+    own_session().inspect(|session| session.sampler.pause());
+}
+
+extern "C" fn after_destructors(status: c_int, _: Address) {
+    finish(status);
+}
+
+/// Workers of Python's `multiprocessing`, among others, end this way.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _exit(status: c_int) -> ! {
+    finish(status);
+    // SAFETY: the address is that of the next `_exit`, or null before we are initialised.
+    unsafe {
+        let next = NEXT_EXIT.get_or_find(null_mut);
+        if let Some(exit) = std::mem::transmute::<Address, Option<extern "C" fn(c_int) -> !>>(next)
+        {
+            exit(status);
+        }
+        loop {
+            libc::syscall(libc::SYS_exit_group, status);
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _Exit(status: c_int) -> ! {
+    // SAFETY: the two are the same function.
+    unsafe { _exit(status) }
+}
+
+fn finish(status: c_int) {
+    if let Some(trace) = own_session().and_then(|session| session.trace) {
+        trace.finish(status as u8);
+    }
+}
+
+/// A child of `vfork` or a raw `clone` runs no fork handler, and sees its parent's session.
+fn own_session() -> Option<&'static Session> {
+    current().filter(|session| session.pid == std::process::id())
+}
+
+extern "C" fn warn_if_unseen() {
+    let loaded = || loader::loaded_path(driver::FILE_PREFIX).is_some();
+    let _guard = Guard::enter();
+    if !SEEN_CUDA.load(SeqCst) && loaded() && driver::state() == Some(SUCCESS) {
+        warn(
+            "this process used CUDA, but none of its calls could be hooked, so there is no trace; \
+             it may load the driver with RTLD_DEEPBIND or a dlsym of its own",
+        );
+    }
+}

@@ -1,0 +1,152 @@
+//! Each thread's own state, the guard against re-entry, and our background threads.
+
+use super::Session;
+use super::contexts::CurrentContext;
+use crate::abi::Handle;
+use crate::trace::Trace;
+use gpumemtrace_capture::definition::Thread;
+use gpumemtrace_capture::{Definition, ThreadId};
+use gpumemtrace_stacks::ThreadStacks;
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+pub struct ThreadState {
+    session: *const Session,
+    id: ThreadId,
+    pub stacks: ThreadStacks,
+    pub(super) context: CurrentContext,
+    memory_pool: Option<(u8, Option<Handle>)>,
+}
+
+impl ThreadState {
+    /// The thread's number in the trace, which learns of the thread on first use.
+    #[inline]
+    pub fn id(&mut self, trace: &Trace) -> ThreadId {
+        if self.id == ThreadId::NONE {
+            self.introduce(trace);
+        }
+        self.id
+    }
+
+    /// Whether this is another driver pool than the thread last drew from.
+    pub fn is_new_memory_pool(&mut self, device: u8, pool: Option<Handle>) -> bool {
+        self.memory_pool.replace((device, pool)) != Some((device, pool))
+    }
+
+    pub fn forget_memory_pool(&mut self) {
+        self.memory_pool = None;
+    }
+
+    #[cold]
+    fn introduce(&mut self, trace: &Trace) {
+        let mut name = [0u8; 17];
+        // SAFETY: the kernel writes at most 16 bytes of name.
+        let tid = unsafe {
+            libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr());
+            libc::syscall(libc::SYS_gettid) as u32
+        };
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
+        self.id = trace.new_thread_id();
+        trace.define(&Definition::Thread(Thread { id: self.id, tid, name }));
+    }
+}
+
+struct Local {
+    busy: Cell<bool>,
+    state: Cell<*mut ThreadState>,
+}
+
+thread_local! {
+    // It has no destructor, so it still works in the destructors of others.
+    static LOCAL: Local = const { Local { busy: Cell::new(false), state: Cell::new(null_mut()) } };
+}
+
+/// Marks this thread as inside a hook. A thread has at most one.
+pub struct Guard(PhantomData<*const ()>);
+
+impl Guard {
+    #[inline]
+    pub fn enter() -> Option<Self> {
+        LOCAL.with(|local| !local.busy.replace(true)).then(|| Self(PhantomData))
+    }
+
+    #[inline]
+    pub fn thread_state(&mut self, session: &'static Session) -> &mut ThreadState {
+        // SAFETY: the pointer is null or this thread's own box, and the guard makes this the only
+        // reference to it.
+        match unsafe { LOCAL.with(|local| local.state.get()).as_mut() } {
+            Some(state) if std::ptr::eq(state.session, session) => state,
+            // After a fork, the state belongs to the parent's session and is abandoned with it.
+            _ => self.new_state(session),
+        }
+    }
+
+    #[cold]
+    fn new_state(&mut self, session: &'static Session) -> &mut ThreadState {
+        let (id, stacks, context, memory_pool) = Default::default();
+        let state =
+            Box::into_raw(Box::new(ThreadState { session, id, stacks, context, memory_pool }));
+        LOCAL.with(|local| local.state.set(state));
+        // SAFETY: the key is valid, and the box lives until `drop_state` gets it at thread exit.
+        unsafe {
+            if let Some(key) = exit_key() {
+                libc::pthread_setspecific(key, state.cast());
+            }
+            &mut *state
+        }
+    }
+}
+
+impl Drop for Guard {
+    #[inline]
+    fn drop(&mut self) {
+        LOCAL.with(|local| local.busy.set(false));
+    }
+}
+
+fn exit_key() -> Option<libc::pthread_key_t> {
+    const UNSET: u64 = u64::MAX;
+    static KEY: AtomicU64 = AtomicU64::new(UNSET);
+
+    unsafe extern "C" fn drop_state(state: *mut c_void) {
+        LOCAL.with(|local| local.state.set(null_mut()));
+        // SAFETY: the key's value is the box from `new_state`, and nothing refers to it any more.
+        drop(unsafe { Box::from_raw(state.cast::<ThreadState>()) });
+    }
+
+    let mut key = 0;
+    // SAFETY: `key` is writable, and the destructor's library is never unloaded.
+    if KEY.load(Acquire) == UNSET
+        && unsafe { libc::pthread_key_create(&mut key, Some(drop_state)) } == 0
+    {
+        // A thread that loses this race leaves its key unused.
+        _ = KEY.compare_exchange(UNSET, key.into(), AcqRel, Acquire);
+    }
+    KEY.load(Acquire).try_into().ok()
+}
+
+/// Starts a background thread that takes none of the program's signals, and whose own driver
+/// calls are not recorded.
+pub fn spawn(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> std::io::Result<std::thread::Thread> {
+    let work = || {
+        let _guard = Guard::enter();
+        work();
+    };
+    // SAFETY: the sets are plain data that these calls fill in. The mask is inherited by the new
+    // thread, and put back for this one.
+    unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+        spawned.map(|handle| handle.thread().clone())
+    }
+}

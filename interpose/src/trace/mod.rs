@@ -1,0 +1,182 @@
+//! The trace, as hooks see it: they append to the ring, and never wait long for room in it.
+
+mod drain;
+mod file;
+mod process;
+
+use crate::session;
+use crate::table::ENTRIES;
+use file::TraceFile;
+use gpumemtrace_capture::format::Ending;
+use gpumemtrace_capture::record::{EventWords, definition_words};
+use gpumemtrace_capture::ring::{Outcome, Ring};
+use gpumemtrace_capture::{Definition, Event, Op, RawEvent, ThreadId};
+use std::io;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::thread::{Thread, sleep};
+use std::time::{Duration, Instant};
+
+const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
+/// After this the process exits regardless. The ring still has what the recorder did not write.
+const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_micros(100);
+
+pub struct Trace {
+    ring: Ring<'static>,
+    started: Instant,
+    recorder: OnceLock<Thread>,
+    /// The ring's tail when a hook last gave up waiting. None waits again until it has moved.
+    stalled_at: AtomicU64,
+    /// Lost events that no `Gap` marks yet.
+    unmarked: AtomicU64,
+    last_thread_id: AtomicU32,
+    finished: AtomicBool,
+}
+
+/// The place of an event whose call has not returned yet.
+pub struct Pending(u64);
+
+impl Trace {
+    /// Creates this process's trace in `folder`, and starts the recorder thread.
+    pub fn create(folder: &Path, max_size: u64) -> io::Result<&'static Self> {
+        let (process, started) = (process::describe(), Instant::now());
+        let (file, ring) = TraceFile::create(folder, &process::file_stem(&process), max_size)?;
+        let trace: &'static Self = Box::leak(Box::new(Self {
+            ring,
+            started,
+            recorder: OnceLock::new(),
+            stalled_at: AtomicU64::new(u64::MAX),
+            unmarked: AtomicU64::new(0),
+            last_thread_id: AtomicU32::new(0),
+            finished: AtomicBool::new(false),
+        }));
+        trace.define(&Definition::Process(Box::new(process)));
+        let apis = ENTRIES.iter().map(|entry| entry.name.to_string_lossy().into_owned());
+        trace.define(&Definition::Apis([String::new()].into_iter().chain(apis).collect()));
+        match session::spawn("gpumemtrace", move || drain::run(trace, file)) {
+            Ok(recorder) => _ = trace.recorder.set(recorder),
+            Err(error) => crate::warn(format_args!("only the first events will be kept: {error}")),
+        }
+        Ok(trace)
+    }
+
+    /// Nanoseconds since the trace began.
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.started.elapsed().as_nanos() as u64
+    }
+
+    pub fn new_thread_id(&self) -> ThreadId {
+        ThreadId(self.last_thread_id.fetch_add(1, Relaxed).wrapping_add(1))
+    }
+
+    /// False if there was no room for it.
+    pub fn define(&self, definition: &Definition) -> bool {
+        self.append(&definition_words(definition), Some(Outcome::default())).is_some()
+    }
+
+    #[inline]
+    pub fn write(&self, event: &Event) {
+        self.append_event(event, Some(Outcome { status: event.status, duration: event.duration }));
+    }
+
+    /// Records something that we measured ourselves.
+    pub fn note(&self, device: u8, op: Op) {
+        self.write(&Event { time: self.now(), device, op, ..Event::default() });
+    }
+
+    /// Gives an event its place before its call is made.
+    #[inline]
+    pub fn begin(&self, event: &Event) -> Option<Pending> {
+        self.append_event(event, None).map(Pending)
+    }
+
+    /// False if the recorder could not wait any longer for the outcome.
+    #[inline]
+    pub fn complete(&self, pending: Pending, outcome: Outcome) -> bool {
+        self.ring.complete(pending.0, outcome)
+    }
+
+    /// Says in the trace that whatever follows is unknown.
+    pub fn stop_early(&self, reason: &str) {
+        self.define(&Definition::Notice(reason.to_owned()));
+        self.note(0, Op::Gap { lost: 1 });
+    }
+
+    /// Marks the exit, and lets the recorder close the file. Safe in a signal handler.
+    pub fn finish(&self, status: u8) {
+        self.ring.ending().store(Ending::Exited(status).pack(), SeqCst);
+        let Some(recorder) = self.recorder.get() else { return };
+        recorder.unpark();
+        let since = Instant::now();
+        while !self.finished.load(SeqCst) && since.elapsed() < LONGEST_WAIT_AT_EXIT {
+            sleep(POLL);
+        }
+    }
+
+    #[inline]
+    fn append_event(&self, event: &Event, outcome: Option<Outcome>) -> Option<u64> {
+        if self.unmarked.load(Relaxed) != 0 {
+            self.mark_gap(event.time);
+        }
+        let position = self.append(EventWords::new(&RawEvent::from(event)).as_slice(), outcome);
+        if position.is_none() {
+            self.ring.lost().fetch_add(1, Relaxed);
+            self.unmarked.fetch_add(1, Relaxed);
+        }
+        position
+    }
+
+    #[cold]
+    fn mark_gap(&self, time: u64) {
+        let lost = self.unmarked.swap(0, Relaxed);
+        let gap = RawEvent::from(&Event { time, op: Op::Gap { lost }, ..Event::default() });
+        if lost > 0
+            && self
+                .ring
+                .append(EventWords::new(&gap).as_slice(), Some(Outcome::default()))
+                .is_none()
+        {
+            self.unmarked.fetch_add(lost, Relaxed);
+        }
+    }
+
+    #[inline]
+    fn append(&self, words: &[u64], outcome: Option<Outcome>) -> Option<u64> {
+        let slots =
+            self.ring.append(words, outcome).or_else(|| self.wait_and_append(words, outcome))?;
+        // The one system call on this path, once in a chunk's worth of events.
+        if slots.start ^ slots.end >= drain::chunk_slots(&self.ring) {
+            self.wake_recorder();
+        }
+        Some(slots.start)
+    }
+
+    #[cold]
+    fn wait_and_append(
+        &self,
+        words: &[u64],
+        outcome: Option<Outcome>,
+    ) -> Option<std::ops::Range<u64>> {
+        let since = Instant::now();
+        while self.stalled_at.load(Relaxed) != self.ring.tail() {
+            self.wake_recorder();
+            sleep(POLL);
+            let tail = self.ring.tail();
+            if let Some(slots) = self.ring.append(words, outcome) {
+                return Some(slots);
+            } else if since.elapsed() >= LONGEST_WAIT_FOR_ROOM {
+                self.stalled_at.store(tail, Relaxed);
+                break;
+            }
+        }
+        None
+    }
+
+    fn wake_recorder(&self) {
+        self.recorder.get().inspect(|recorder| recorder.unpark());
+    }
+}
