@@ -1,5 +1,35 @@
-//! The `gpumemtrace` program.
+//! The `gpumemtrace` program: the command line, with what build.rs made for it to embed.
+
+mod probe;
+
+use gpumemtrace_viewer::cli::{self, Bundle};
+
+macro_rules! built {
+    ($path:expr) => {
+        include_bytes!(concat!(env!("OUT_DIR"), "/", $path))
+    };
+}
+
+macro_rules! demo_files {
+    ($($built:literal),*; $($source:literal),*) => {&[
+        $(($built, built!(concat!("demo/", $built))),)*
+        $(($source, include_bytes!(concat!("../fixtures/", $source))),)*
+    ]};
+}
 
 fn main() -> std::process::ExitCode {
-    gpumemtrace_viewer::cli::main()
+    cli::main(&Bundle {
+        library: built!("libgpumemtrace.so"),
+        demo: demo_files![
+            "bin/train",
+            "lib/libcuda.so.1",
+            "lib/libcudart.so.13",
+            "lib/libsolver.so",
+            "site-packages/torch/lib/libc10.so",
+            "site-packages/torch/lib/libc10_cuda.so";
+            "demo/train.c",
+            "demo/solver.c"
+        ],
+        probe: probe::allocate_and_free,
+    })
 }

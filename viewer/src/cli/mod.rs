@@ -1,6 +1,14 @@
 //! The command line: a file for each subcommand, and what they share.
 
+mod bundle;
+mod demo;
+mod doctor;
+mod lib_path;
 mod report;
+mod run;
+mod supervise;
+
+pub use bundle::Bundle;
 mod simulate;
 
 use crate::text::printable;
@@ -23,14 +31,22 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Arguments),
     Report(report::Arguments),
+    Demo(demo::Arguments),
+    LibPath(lib_path::Arguments),
+    Doctor(doctor::Arguments),
     Simulate(simulate::Arguments),
 }
 
 /// Runs the program. Every error exits with 2.
-pub fn main() -> ExitCode {
+pub fn main(bundle: &Bundle) -> ExitCode {
     let outcome = match Arguments::parse().command {
+        Command::Run(arguments) => run::run(arguments, bundle),
         Command::Report(arguments) => report::run(arguments),
+        Command::Demo(arguments) => demo::run(arguments, bundle),
+        Command::LibPath(arguments) => lib_path::run(arguments, bundle),
+        Command::Doctor(arguments) => doctor::run(arguments, bundle),
         Command::Simulate(arguments) => simulate::run(arguments),
     };
     outcome.unwrap_or_else(|error| {

@@ -1,0 +1,109 @@
+//! `gpumemtrace run`.
+
+use super::supervise::{self, Recording};
+use super::{Bundle, warn};
+use crate::report;
+use crate::text::wants_colour;
+use anyhow::Result;
+use gpumemtrace_capture::format::MIN_SIZE_CAP;
+use gpumemtrace_capture::{Bytes, parse_size};
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+const EXAMPLES: &str = "\
+Each option sets the variable in brackets, which also works with a bare LD_PRELOAD.
+The report goes to standard error, and the exit status is the program's.
+
+Examples:
+  gpumemtrace run -- python train.py
+  gpumemtrace run -o traces --max-size 200M -- torchrun --nproc-per-node 8 train.py";
+
+/// Record a program, then print its report
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The folder for traces; by default the current one [GPUMEMTRACE_OUTPUT]
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Which frames to record; by default all [GPUMEMTRACE_STACKS]
+    #[arg(long, ignore_case = true, value_parser = ["all", "python", "native", "none"])]
+    stacks: Option<String>,
+    /// The cap on one trace, by default 1G: old history goes, live blocks stay [GPUMEMTRACE_MAX_SIZE]
+    #[arg(long, value_name = "SIZE", value_parser = size_cap)]
+    max_size: Option<String>,
+    /// Whether to write a trace; by default on [GPUMEMTRACE_RECORD]
+    #[arg(long, ignore_case = true, value_parser = ["on", "off"])]
+    record: Option<String>,
+    /// Leave out the report
+    #[arg(short, long)]
+    quiet: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+fn size_cap(text: &str) -> Result<String, String> {
+    match parse_size(text) {
+        Some(MIN_SIZE_CAP..) => Ok(text.to_owned()),
+        Some(_) => Err(format!("the smallest cap is {}", Bytes(MIN_SIZE_CAP))),
+        None => Err("write a size such as 500M or 2G".to_owned()),
+    }
+}
+
+pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
+    let program = &arguments.command[0];
+    let mut command = Command::new(program);
+    command.args(&arguments.command[1..]);
+    let settings = [
+        ("GPUMEMTRACE_STACKS", &arguments.stacks),
+        ("GPUMEMTRACE_MAX_SIZE", &arguments.max_size),
+        ("GPUMEMTRACE_RECORD", &arguments.record),
+    ];
+    command.envs(settings.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
+    let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));
+    let recording =
+        Recording::prepare(&mut command, &bundle.library_path()?, &folder.unwrap_or_default())?;
+
+    let (pid, status) = match supervise::wait_for(&mut command) {
+        Ok(ended) => ended,
+        Err(error) => {
+            warn(&format!("cannot run {}: {error}", program.display()));
+            // As a shell has it.
+            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }));
+        }
+    };
+    let traces = recording.finish(pid, status);
+    let record = arguments.record.or(std::env::var("GPUMEMTRACE_RECORD").ok());
+    let recorded = record.is_none_or(|choice| !choice.trim().eq_ignore_ascii_case("off"));
+    if recorded
+        && !arguments.quiet
+        && let Err(error) = print_report(&traces)
+    {
+        warn(&format!("{error:#}"));
+    }
+    Ok(supervise::end_like(status))
+}
+
+/// On standard error, so that the program's own output stays as it is.
+fn print_report(traces: &[PathBuf]) -> Result<()> {
+    anyhow::ensure!(
+        !traces.is_empty(),
+        "there is no trace: no CUDA call was recorded. If you expected one, try `gpumemtrace doctor`"
+    );
+    let text = report::text(&super::load(traces)?, wants_colour(&io::stderr()));
+    _ = write!(io::stderr(), "\n{text}\n");
+    match traces {
+        [one] => warn(&format!("the trace is {}", one.display())),
+        [first, ..] => {
+            warn(&format!("the traces are {} and {} more", first.display(), traces.len() - 1))
+        }
+        [] => {}
+    }
+    Ok(())
+}
