@@ -12,8 +12,9 @@ const MOST_FRAMES: usize = 2 * MAX_STACK_DEPTH;
 const LONGEST_STRING: usize = 2048;
 const LONGEST_LINE_TABLE: usize = 16 << 20;
 /// How much of each end of a line table tells code objects apart.
-const TABLE_SAMPLE: usize = 96;
+const TABLE_SAMPLE: usize = 48;
 
+const NO_HASH: usize = usize::MAX;
 const OWNED_BY_GENERATOR: u8 = 1;
 const FIRST_SHIM_OWNER: u8 = 3;
 
@@ -110,17 +111,24 @@ impl<M: Memory> Reader<'_, M> {
         hasher.write_i32(self.memory.int(code + self.layout.first_line)?);
         for field in [self.layout.name, self.layout.file] {
             let string = self.memory.pointer(code + field)?;
-            match self.memory.word(string + layout::STRING_HASH)? {
-                usize::MAX => hasher.write(self.characters(string).map_or(&[], |(bytes, _)| bytes)),
+            match self.memory.word(string + layout::CACHED_HASH)? {
+                NO_HASH => hasher.write(self.characters(string).map_or(&[], |(bytes, _)| bytes)),
                 hash => hasher.write_usize(hash),
             }
         }
         let (table, length) = self.line_table(code)?;
+        // From 3.11 tables are long, but the compiler leaves their hashes in them. That leaves
+        // code loaded from files, for which the two ends are enough.
+        let is_long =
+            length > 2 * TABLE_SAMPLE && matches!(self.layout.format, Format::Locations { .. });
         hasher.write_usize(length);
-        let head = if length > 2 * TABLE_SAMPLE { TABLE_SAMPLE } else { length };
-        hasher.write(self.memory.bytes(table, head)?);
-        if head < length {
-            hasher.write(self.memory.bytes(table + length - head, head)?);
+        match self.memory.word(table - layout::BYTES_DATA + layout::CACHED_HASH)? {
+            NO_HASH if is_long => {
+                hasher.write(self.memory.bytes(table, TABLE_SAMPLE)?);
+                hasher.write(self.memory.bytes(table + length - TABLE_SAMPLE, TABLE_SAMPLE)?);
+            }
+            NO_HASH => hasher.write(self.memory.bytes(table, length)?),
+            hash => hasher.write_usize(hash),
         }
         Some(hasher.finish())
     }

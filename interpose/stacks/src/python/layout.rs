@@ -5,7 +5,7 @@ pub const OBJECT_TYPE: usize = 8;
 pub const TYPE_NAME: usize = 24;
 pub const LENGTH: usize = 16;
 pub const BYTES_DATA: usize = 32;
-pub const STRING_HASH: usize = 24;
+pub const CACHED_HASH: usize = 24;
 pub const STRING_STATE: usize = 32;
 pub const NEXT_THREAD: usize = 8;
 
