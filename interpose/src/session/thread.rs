@@ -120,9 +120,8 @@ fn exit_key() -> Option<libc::pthread_key_t> {
 
     let mut key = 0;
     // SAFETY: `key` is writable, and the destructor's library is never unloaded.
-    if KEY.load(Acquire) == UNSET
-        && unsafe { libc::pthread_key_create(&mut key, Some(drop_state)) } == 0
-    {
+    let mut create = || unsafe { libc::pthread_key_create(&mut key, Some(drop_state)) } == 0;
+    if KEY.load(Acquire) == UNSET && create() {
         // A thread that loses this race leaves its key unused.
         _ = KEY.compare_exchange(UNSET, key.into(), AcqRel, Acquire);
     }
