@@ -1,0 +1,100 @@
+"""What recording costs a PyTorch job on a real GPU, beside PyTorch's own memory history."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+
+from bench import GPU, PROGRAMS, benchmark, interleaved, show, show_target
+
+
+class Trainer:
+    """A training process that stays up, so that contenders can take short turns."""
+
+    def __init__(self, shape, options, env):
+        self.process = subprocess.Popen(
+            [sys.executable, PROGRAMS / "gpt.py", shape, *options],
+            env={**os.environ, "OMP_NUM_THREADS": "1", **env},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def start(self, steps):
+        print(steps, file=self.process.stdin, flush=True)
+
+    def times(self):
+        return json.loads(self.process.stdout.readline())
+
+    def median_step(self, steps):
+        self.start(steps)
+        return statistics.median(self.times())
+
+    def pin(self, cores):
+        for thread in os.listdir(f"/proc/{self.process.pid}/task"):
+            os.sched_setaffinity(int(thread), cores)
+
+
+def step_times(shape, variants, copies, rounds, steps):
+    """Each variant's step in milliseconds. Processes differ by a few percent, so each runs in several."""
+    trainers = {
+        (name, copy): Trainer(shape, *setup(copy)) for copy in range(copies) for name, setup in variants.items()
+    }
+    for trainer in trainers.values():
+        trainer.start(5)
+    for trainer in trainers.values():
+        trainer.times()
+        trainer.pin(sorted(os.sched_getaffinity(0))[-4:])
+    turns = {key: lambda trainer=trainer: trainer.median_step(steps) for key, trainer in trainers.items()}
+    medians = interleaved(rounds, turns)
+    for trainer in trainers.values():
+        trainer.process.stdin.close()
+    if any(trainer.process.wait() for trainer in trainers.values()):
+        raise RuntimeError("a training process failed")
+    result = {}
+    for name in variants:
+        each = sorted(1e3 * medians[name, copy] for copy in range(copies))
+        result[name] = statistics.median(each)
+        show(name, f"{result[name]:.2f} ms", f"a step ({each[0]:.2f} to {each[-1]:.2f})")
+    return result
+
+
+@benchmark(GPU, "torch")
+def launch_bound(bench):
+    """GPT-2 with 6 layers of width 256, batch 4x128"""
+    snapshot = bench.folder / "snapshot.pickle"
+    variants = {
+        "untraced": lambda _: ([], {}),
+        "gpumemtrace, all": lambda copy: ([], bench.preload(f"all-{copy}")),
+        "gpumemtrace, python": lambda _: ([], {**bench.preload("python"), "GPUMEMTRACE_STACKS": "python"}),
+        "PyTorch history, all": lambda copy: (["--history=all", *([] if copy else [f"--snapshot={snapshot}"])], {}),
+        "PyTorch history, python": lambda _: (["--history=python"], {}),
+    }
+    times = step_times("launch-bound", variants, copies=5, rounds=10, steps=8)
+    for stacks, target in (("all", 0.5), ("python", 0.25)):
+        ours, theirs = (times[f"{tool}, {stacks}"] - times["untraced"] for tool in ("gpumemtrace", "PyTorch history"))
+        show_target(f"our added time over PyTorch's, {stacks}", ours / theirs, at_most=target)
+    size, (process,) = bench.bytes_in("all-0"), bench.processes("all-0")
+    show("trace", f"{size:,} B", f"{process['events']:,} events; PyTorch's snapshot {snapshot.stat().st_size:,} B")
+    show_target("bytes an event", size / process["events"], at_most=8)
+    show_target("times smaller than the snapshot", snapshot.stat().st_size / size, at_least=20, form="{:.0f}")
+
+
+@benchmark(GPU, "torch")
+def gpu_bound(bench):
+    """GPT-2 small, batch 8x1024, bfloat16"""
+    variants = {"untraced": lambda _: ([], {}), "gpumemtrace": lambda _: ([], bench.preload("traces"))}
+    times = step_times("gpu-bound", variants, copies=1, rounds=8, steps=5)
+    show_target("added time", times["gpumemtrace"] / times["untraced"] - 1, at_most=0.01, form="{:.2%}")
+
+
+@benchmark(GPU, "torch")
+def first_tensor(bench):
+    """`import torch` and one tensor, to the process's end"""
+    command = [sys.executable, "-c", "import torch; torch.ones(1, device='cuda').item()"]
+    setups = {"untraced": {}, "gpumemtrace": bench.preload("traces")}
+    times = interleaved(5, {name: lambda env=env: bench.run(command, env).seconds for name, env in setups.items()})
+    for name, seconds in times.items():
+        show(name, f"{seconds:.3f} s")
+    show_target("added time", times["gpumemtrace"] / times["untraced"] - 1, at_most=0.03, form="{:.1%}")

@@ -1,0 +1,77 @@
+"""Trains a GPT-2 on demand: for each line of input, runs that many steps and prints their times."""
+
+import argparse
+import json
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+# Layers, width, heads, vocabulary, batch, sequence.
+SHAPES = {"launch-bound": (6, 256, 4, 8192, 4, 128), "gpu-bound": (12, 768, 12, 50304, 8, 1024)}
+
+
+class Block(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.project = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.drop = nn.Dropout(0.1)
+
+    def forward(self, hidden):
+        parts = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.attend(hidden).chunk(3, 2))
+        mixed = functional.scaled_dot_product_attention(*parts, is_causal=True).transpose(1, 2).flatten(2)
+        hidden = hidden + self.drop(self.project(mixed))
+        return hidden + self.drop(self.mlp(hidden))
+
+
+class Gpt(nn.Module):
+    def __init__(self, layers, width, heads, vocabulary, sequence):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Parameter(torch.zeros(sequence, width))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)), nn.LayerNorm(width))
+
+    def forward(self, tokens):
+        return functional.linear(self.blocks(self.tokens(tokens) + self.positions), self.tokens.weight)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--history", help="record PyTorch's own history with these stacks")
+    parser.add_argument("--snapshot", help="dump that history here at the end")
+    arguments = parser.parse_args()
+    if arguments.history:
+        torch.cuda.memory._record_memory_history(stacks=arguments.history)
+    *layout, vocabulary, batch, sequence = SHAPES[arguments.shape]
+    with torch.device("cuda"):
+        model, tokens = Gpt(*layout, vocabulary, sequence), torch.randint(vocabulary, (batch, sequence))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def timed_step():
+        started = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16, enabled=arguments.shape == "gpu-bound"):
+            loss = functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    for line in sys.stdin:
+        print(json.dumps([timed_step() for _ in range(int(line))]), flush=True)
+    if arguments.snapshot:
+        for thread in os.listdir("/proc/self/task"):  # naming native frames is slow on few cores
+            os.sched_setaffinity(int(thread), range(os.cpu_count()))
+        torch.cuda.memory._dump_snapshot(arguments.snapshot)
+
+
+if __name__ == "__main__":
+    main()
