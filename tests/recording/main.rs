@@ -1,0 +1,10 @@
+//! Programs run on the simulated driver with the library preloaded, and the traces that they leave.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod interposition;
+mod lookups;
+mod processes;
+mod pytorch;
+mod support;
+mod survival;

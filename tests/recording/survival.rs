@@ -1,0 +1,144 @@
+//! Completed calls outlive the process, and no trouble of the recorder's reaches the program.
+
+use crate::common::{LIBRARY, Recorded, example, preload, record_any, simulated, simulation};
+use crate::support::{allocated_sizes, example_library, preloading, undisturbed};
+use gpumemtrace_recorder::trace::Ended;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Command;
+use tempfile::{NamedTempFile, TempDir};
+
+const OWN_EXIT_CODE: Option<i32> = Some(7);
+/// Their events overflow the ring.
+const MANY: u64 = 50_000;
+
+fn allocating(count: u64, ending: &str) -> Command {
+    let mut command = example("allocate_then_end");
+    command.args([&count.to_string(), ending]);
+    command
+}
+
+fn on_disk_that(state: &str, mut program: Command) -> Recorded {
+    preloading(
+        program.env("BAD_DISK", state),
+        &[LIBRARY.as_ref(), &example_library("libbad_disk.so")],
+    )
+}
+
+fn writing_to(folder: &Path) -> Recorded {
+    let mut program = allocating(10, "exit");
+    let output = preload(&mut program, folder).output().unwrap();
+    Recorded { folder: TempDir::new().unwrap(), output }
+}
+
+fn assert_died_with_all(run: &Recorded, signal: i32, count: u64) {
+    assert_eq!(run.output.status.signal(), Some(signal), "{}", run.stderr());
+    let trace = run.trace();
+    assert_eq!((trace.ended(), trace.damage()), (Ended::Abrupt, vec![]));
+    let sizes = allocated_sizes(&trace);
+    assert!(sizes.iter().copied().eq(1..=count), "{} of {count} allocations", sizes.len());
+}
+
+#[test]
+fn every_completed_call_survives_a_kill_or_a_crash() {
+    assert_died_with_all(&record_any(&mut allocating(1, "kill")), libc::SIGKILL, 1);
+    assert_died_with_all(&record_any(&mut allocating(MANY, "kill")), libc::SIGKILL, MANY);
+    assert_died_with_all(&record_any(&mut allocating(100, "crash")), libc::SIGABRT, 100);
+}
+
+#[test]
+fn the_ring_keeps_calls_that_the_recorder_could_not_write() {
+    for state in ["stalls", "fills"] {
+        assert_died_with_all(
+            &on_disk_that(state, allocating(15_000, "kill")),
+            libc::SIGKILL,
+            15_000,
+        );
+    }
+}
+
+#[test]
+fn a_kill_on_a_network_file_system_loses_nothing_on_the_same_machine() {
+    assert_died_with_all(&on_disk_that("network", allocating(100, "kill")), libc::SIGKILL, 100);
+}
+
+#[test]
+fn a_stalled_recorder_never_holds_the_program_and_the_loss_is_counted() {
+    let run = on_disk_that("stalls", allocating(MANY, "exit"));
+    assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
+    let process = run.process();
+    let count = |key: &str| process["memory"]["device"][key].as_u64().unwrap();
+    let (kept, lost) =
+        (count("allocations") + count("frees"), process["lost_events"].as_u64().unwrap());
+    assert!(kept > 0 && lost > 0 && kept + lost >= 2 * MANY - 2, "{kept} kept, {lost} lost");
+}
+
+#[test]
+fn a_disk_that_fills_gives_one_line_and_a_readable_trace() {
+    let run = on_disk_that("fills", allocating(MANY, "exit"));
+    assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
+    run.assert_one_warning(&["No space left"]);
+    assert!(run.process()["lost_events"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn a_disk_that_is_full_from_the_start_gives_one_line_and_no_file() {
+    let run = on_disk_that("full", allocating(10, "exit"));
+    assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
+    run.assert_one_warning(&["No space left"]);
+    assert!(run.files().is_empty());
+}
+
+#[test]
+fn a_file_size_limit_never_kills_the_program() {
+    let limited = |blocks: u32| {
+        let script = format!("ulimit -f {blocks}; exec \"$0\" {MANY} exit");
+        let run = record_any(
+            simulated("sh")
+                .args(["-c", &script])
+                .args([simulation().join("bin/allocate_then_end")]),
+        );
+        assert_eq!(run.output.status.code(), OWN_EXIT_CODE, "{}", run.output.status);
+        run
+    };
+    limited(8).assert_one_warning(&["limit"]);
+    assert_eq!(limited(4096).process()["memory"]["device"]["live_bytes"], 1 + MANY);
+}
+
+#[test]
+fn an_unusable_folder_gives_one_line() {
+    // Not even root can create anything below a file.
+    let file = NamedTempFile::new().unwrap();
+    let folder = file.path().join("traces");
+    let run = writing_to(&folder);
+    assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
+    run.assert_one_warning(&[folder.to_str().unwrap()]);
+}
+
+#[test]
+fn a_missing_folder_with_an_odd_name_is_created() {
+    let parent = TempDir::new().unwrap();
+    let folder = parent.path().join("my runs/é 1");
+    let run = writing_to(&folder);
+    assert_eq!((run.stderr().as_str(), folder.read_dir().unwrap().count()), ("", 1));
+}
+
+#[test]
+fn a_bad_setting_gives_one_line_with_the_choices_and_recording_goes_on() {
+    for (variable, hint) in [
+        ("GPUMEMTRACE_STACKS", "native"),
+        ("GPUMEMTRACE_RECORD", "off"),
+        ("GPUMEMTRACE_MAX_SIZE", "2G"),
+    ] {
+        let run = record_any(allocating(3, "exit").env(variable, "lots\nand lots"));
+        assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
+        run.assert_one_warning(&[variable, hint]);
+        assert_eq!(allocated_sizes(&run.trace()), [1, 2, 3]);
+    }
+}
+
+#[test]
+fn recording_can_be_turned_off_as_an_env_file_would_say_it() {
+    let run = undisturbed(example("driver_memory").env("GPUMEMTRACE_RECORD", " Off\r"));
+    assert!(run.files().is_empty());
+}
