@@ -10,6 +10,7 @@ mod entry;
 mod hooks;
 mod loader;
 mod lookup;
+mod phases;
 mod sampling;
 mod session;
 mod settings;

@@ -16,6 +16,11 @@ impl Cached {
         Self(AtomicPtr::new(null_mut()))
     }
 
+    /// Null until it has been found.
+    pub fn get(&self) -> Address {
+        self.0.load(Acquire)
+    }
+
     #[inline]
     pub fn get_or_find(&self, find: impl FnOnce() -> Address) -> Address {
         let known = self.0.load(Acquire);

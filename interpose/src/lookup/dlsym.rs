@@ -6,7 +6,7 @@
 use super::{base_name, gaps, looks_like_memory_call};
 use crate::loader::{self, Address};
 use crate::table::ENTRIES;
-use crate::{driver, entry::Entry};
+use crate::{driver, entry::Entry, phases};
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char};
 
@@ -57,6 +57,9 @@ unsafe extern "C" fn choose(handle: Address, name: *const c_char) -> Address {
     }
     // SAFETY: `dlsym` takes a C string.
     let name = unsafe { CStr::from_ptr(name) };
+    if name.to_bytes() == phases::INITIALIZER && handle != libc::RTLD_DEFAULT {
+        return phases::find_initializer as Address;
+    }
     let ours = match name.to_bytes() {
         [b'c', b'u', b'A'..=b'Z', ..] if handle == libc::RTLD_DEFAULT => {
             entry_named(name).is_some()

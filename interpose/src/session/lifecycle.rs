@@ -80,6 +80,7 @@ fn start() -> Option<&'static Session> {
     PHASE.store(STARTED, SeqCst);
     if let Some(trace) = session.trace {
         gaps::all().for_each(|gap| _ = trace.define(&Definition::CoverageGap(gap.to_owned())));
+        crate::phases::record_early(session);
         sampling::start(session, trace);
     }
     Some(session)

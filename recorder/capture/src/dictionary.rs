@@ -78,3 +78,16 @@ impl Dictionary {
         frames
     }
 }
+
+/// What the names of a numbered phase have in common: `step #` for `step 17`.
+pub fn without_numbers(name: &str) -> String {
+    let mut plain = String::with_capacity(name.len());
+    for character in name.chars() {
+        match character {
+            '0'..='9' if plain.ends_with('#') => {}
+            '0'..='9' => plain.push('#'),
+            _ => plain.push(character),
+        }
+    }
+    plain
+}

@@ -18,7 +18,7 @@ mod size;
 pub mod writer;
 
 pub use definition::{ContextId, Definition, FrameId, ModuleId, NameId, StackId, ThreadId};
-pub use dictionary::{Dictionary, MAX_STACK_DEPTH};
+pub use dictionary::{Dictionary, MAX_STACK_DEPTH, without_numbers};
 pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
 pub use kinds::*;
 pub use raw::RawEvent;

@@ -4,6 +4,7 @@ mod bundle;
 mod demo;
 mod doctor;
 mod lib_path;
+mod python_startup;
 mod report;
 mod run;
 mod supervise;

@@ -66,6 +66,8 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     let recording =
         Recording::prepare(&mut command, &bundle.library_path()?, &folder.unwrap_or_default())?;
 
+    super::python_startup::add_to(&mut command);
+
     let (pid, status) = match supervise::wait_for(&mut command) {
         Ok(ended) => ended,
         Err(error) => {

@@ -1,0 +1,137 @@
+//! The names that a program gives to its stretches and moments, through NVTX or our Python module.
+//!
+//! These are no use of CUDA, so they never start a session.
+
+mod handles;
+mod injection;
+mod nvtx;
+mod python;
+
+pub use injection::{INITIALIZER, find_initializer};
+
+use crate::call::with_call;
+use crate::session::{self, Session};
+use crate::table::Api;
+use gpumemtrace_capture::{Event, NameId, Op, ThreadId, without_numbers};
+use std::ffi::c_char;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Mutex, MutexGuard};
+
+const MAX_NAME_LENGTH: usize = 200;
+/// Names are kept for good, so past this many their numbers go, and past twice as many all else.
+const MAX_NAMES: u32 = 10_000;
+const MAX_EARLY_PHASES: usize = 64;
+
+/// The phases that began before the session did, and are still open.
+static EARLY: Mutex<Vec<(u64, String)>> = Mutex::new(Vec::new());
+
+/// What an end has in common with its beginning.
+#[derive(Clone, Copy)]
+enum Key {
+    /// From [`new_id`].
+    Python(u64),
+    /// From [`new_id`], or from another NVTX tool.
+    Range(u64),
+    /// This thread's stack of ranges in this NVTX domain.
+    Stack(u64),
+}
+
+impl Key {
+    fn number(self) -> u64 {
+        match self {
+            Self::Python(id) => id << 2,
+            Self::Range(id) => id << 2 | 1,
+            Self::Stack(domain) => {
+                // SAFETY: it has no preconditions.
+                let thread = unsafe { libc::pthread_self() };
+                handles::hash((domain, thread)) << 2 | 2
+            }
+        }
+    }
+}
+
+fn new_id() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_add(1, Relaxed) + 1
+}
+
+fn begin(key: Key, name: &str) {
+    let key = key.number();
+    if session::current().is_some() {
+        record(|session| Op::PhaseBegin { name: intern(session, name), key });
+    } else if let Some(mut early) = early_phases() {
+        if early.len() >= MAX_EARLY_PHASES {
+            early.remove(0);
+        }
+        early.push((key, name.to_owned()));
+    }
+}
+
+fn end(key: Key) {
+    let key = key.number();
+    if session::current().is_some() {
+        record(|_| Op::PhaseEnd { key });
+    } else if let Some(mut early) = early_phases() {
+        early.iter().rposition(|(open, _)| *open == key).map(|index| early.remove(index));
+    }
+}
+
+fn mark(name: &str) {
+    if session::current().is_some() {
+        record(|session| Op::Mark { name: intern(session, name) });
+    }
+}
+
+/// Opens, in a new trace, the phases that the program is in already.
+pub fn record_early(session: &Session) {
+    let early = early_phases().map(|mut early| std::mem::take(&mut *early)).unwrap_or_default();
+    for (key, name) in early {
+        write(session, ThreadId::NONE, Op::PhaseBegin { name: intern(session, &name), key });
+    }
+}
+
+/// The wait has an end, as a fork can leave the lock held by a thread that no longer exists.
+fn early_phases() -> Option<MutexGuard<'static, Vec<(u64, String)>>> {
+    (0..100).find_map(|_| EARLY.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
+}
+
+fn record(op: impl FnOnce(&Session) -> Op) {
+    with_call(Api::None, &|| 0, |call| {
+        if let Some(trace) = call.session.trace {
+            write(call.session, call.thread.id(trace), op(call.session));
+        }
+    });
+}
+
+fn write(session: &Session, thread: ThreadId, op: Op) {
+    if let Some(trace) = session.trace {
+        trace.write(&Event { time: trace.now(), thread, op, ..Event::default() });
+    }
+}
+
+fn intern(session: &Session, name: &str) -> NameId {
+    static COUNT: AtomicU32 = AtomicU32::new(0);
+    let Some(trace) = session.trace else { return NameId::NONE };
+    let define = |definition: &_| {
+        COUNT.fetch_add(1, Relaxed);
+        trace.define(definition)
+    };
+    match COUNT.load(Relaxed) / MAX_NAMES {
+        0 => session.stacks.name(name, &define),
+        1 => session.stacks.name(&without_numbers(name), &define),
+        _ => session.stacks.name("[other phases]", &define),
+    }
+}
+
+/// # Safety
+/// `text` must be null or a C string.
+unsafe fn narrow(text: *const c_char) -> String {
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: `strnlen` stops at the string's end, so that many bytes are readable.
+    let bytes =
+        unsafe { std::slice::from_raw_parts(text.cast(), libc::strnlen(text, MAX_NAME_LENGTH)) };
+    String::from_utf8_lossy(bytes).into_owned()
+}
