@@ -1,6 +1,8 @@
 //! Finds the out-of-memory failures, and which of them were retried with success.
 
+use super::Leak;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op};
+use std::sync::Arc;
 
 /// A longer list keeps the first few failures and the latest ones.
 const MAX_FAILURES: usize = 64;
@@ -19,6 +21,8 @@ pub struct Failure {
     pub driver_bytes: Option<u64>,
     /// The same request, or another from the same place, later succeeded.
     pub recovered: bool,
+    /// What was leaking at that moment.
+    pub(super) leaks: Arc<[Leak]>,
     stage: Stage,
 }
 
@@ -58,16 +62,16 @@ pub(crate) struct FailureLog {
 
 impl FailureLog {
     #[inline]
-    pub fn event(&mut self, event: &Event, position: u64) {
+    pub fn event(&mut self, event: &Event, position: u64, leaks: impl FnOnce() -> Arc<[Leak]>) {
         if event.status == OUT_OF_MEMORY {
-            self.failed(event, position);
+            self.failed(event, position, leaks());
         } else if self.watching && event.status == 0 && event.op.is_call() {
             self.succeeded(event);
         }
     }
 
     #[cold]
-    fn failed(&mut self, event: &Event, position: u64) {
+    fn failed(&mut self, event: &Event, position: u64, leaks: Arc<[Leak]>) {
         self.watching = true;
         let (size, is_report, for_segment) = match event.op {
             Op::Alloc { kind, flags, size, .. } => {
@@ -83,6 +87,7 @@ impl FailureLog {
             requested_bytes: size,
             driver_bytes: for_segment.then_some(size),
             recovered: false,
+            leaks,
             stage: if for_segment { Stage::InsideTorch } else { Stage::Fresh },
         };
         let is_open = |known: &&mut Failure| {

@@ -1,5 +1,23 @@
 //! What a trace means: its failures and their causes, its leaks, and its misuse of memory.
+//!
+//! Each result is reached through a method of [`Model`](crate::model::Model).
 
+pub(crate) mod activity;
+mod bad_frees;
+mod bursts;
+pub(crate) mod calls;
+mod death;
+mod explain;
 pub(crate) mod failures;
+mod growth;
+pub(crate) mod leaks;
+pub(crate) mod steps;
+mod verdict;
 
+pub use bad_frees::{BadFree, Mistake};
+pub use calls::{ContextRecord, Tallied, Tally};
+pub use death::Death;
 pub use failures::Failure;
+pub use leaks::{Leak, LeakKind, Outlook, Sample};
+pub use steps::Steps;
+pub use verdict::{Cause, Culprit, Room, Verdict};

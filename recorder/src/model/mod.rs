@@ -1,41 +1,85 @@
-//! The memory model: what one pass over a trace learns, for reports, exports and the viewer.
+//! The memory model, which reports, exports and the viewer share.
+//!
+//! [`Job::open`] reads each trace once, in parallel, into a [`Model`]. That keeps a bounded
+//! timeline, checkpoints and what the analyses found; the rest it finds by replay from a
+//! checkpoint. A *position* is a number of events; a time is in nanoseconds since the trace began.
+//!
+//! | for | see |
+//! |---|---|
+//! | memory over time | [`Model::timeline`], [`Model::timeline_of`], [`Model::layers`] |
+//! | one moment | [`Model::snapshot`], with its [`Card`] and [`DeviceMemory::fragmentation`] |
+//! | events, and playing on | [`Model::cursor`] |
+//! | blocks by line or call path | [`Sites::group`], [`Sites::call_tree`], [`difference`] |
+//! | failures | [`Model::failures`], [`Model::verdict`], [`Model::death`] |
+//! | leaks and iterations | [`Model::leaks`], [`Model::steps`], [`Model::bad_frees`] |
+//! | physical GPUs | [`Job::gpus`] |
 
+mod call_tree;
+mod card;
+mod cursor;
+mod difference;
+mod fragmentation;
+mod gauges;
 mod job;
-mod site;
+mod pass;
+mod progress;
+pub(crate) mod purpose;
+pub(crate) mod site;
+pub(crate) mod slots;
+mod snapshot;
+mod timeline;
 
-pub use job::{Job, Progress};
+pub use call_tree::{CallNode, CallTree, TreeShape};
+pub use card::{Card, Share, overhead_names};
+pub use cursor::{Cursor, Moment, State};
+pub use difference::{Change, difference, follow_edits};
+pub use fragmentation::{Fragmentation, Pin};
+pub use gauges::HostSample;
+pub use job::{Gpu, Job, Tenant};
+pub use progress::Progress;
+pub use purpose::Purpose;
 pub use site::{Origin, Site, Sites};
+pub use snapshot::{DeviceMemory, Hole, Owner, Segment, Snapshot};
+pub use timeline::{Column, Grouping, Layer, Span, Timeline};
 
-use crate::analysis::Failure;
+use crate::analysis::calls::CallLog;
 use crate::analysis::failures::FailureLog;
+use crate::analysis::{Failure, Leak, Steps, Verdict};
 use crate::symbols::Symbols;
-use crate::trace::{Ended, Replay, Trace};
+use crate::trace::{Ended, Trace};
+use cursor::Checkpoints;
+use gpumemtrace_capture::MemoryKind;
 use gpumemtrace_capture::definition::Process;
 use gpumemtrace_capture::ledger::Ledger;
+use std::sync::OnceLock;
+
+/// What all the models of a job may keep for seeking and for their timelines.
+const BUDGET_BYTES: usize = 256 << 20;
 
 /// One process, read to its end.
 pub struct Model {
     trace: Trace,
     sites: Sites,
-    end: Ledger,
+    slots: slots::Slots,
+    devices: Vec<u8>,
+    /// The process went on as another program, in another trace.
+    was_replaced: bool,
+    pub(crate) end: State,
+    checkpoints: Checkpoints,
+    timeline: Timeline,
+    steps: Option<Steps>,
+    pub(crate) step_starts: OnceLock<Vec<(u64, u64)>>,
+    pub(crate) growth: Vec<Leak>,
     failures: FailureLog,
+    verdicts: Vec<OnceLock<Verdict>>,
+    pub(crate) calls: CallLog,
 }
 
 impl Model {
     /// Reads the trace once. `None` if that was cancelled.
     pub fn build(trace: Trace, progress: &Progress) -> Option<Self> {
-        const STRIDE: u64 = 1 << 16;
-        let mut failures = FailureLog::default();
-        let mut replay = Replay::new(&trace, &mut ());
-        while let Some((event, ledger)) = replay.step(&mut ()) {
-            failures.event(event, ledger.position() - 1);
-            if ledger.position() % STRIDE == 0 {
-                progress.advance(STRIDE)?;
-            }
-        }
-        let end = replay.into_ledger();
-        let sites = Sites::new(Symbols::new(trace.dictionary().clone()));
-        Some(Self { trace, sites, end, failures })
+        progress.expect(trace.positions().end - trace.positions().start);
+        pass::run(trace, BUDGET_BYTES, progress)
     }
 
     pub fn trace(&self) -> &Trace {
@@ -44,6 +88,21 @@ impl Model {
 
     pub fn process(&self) -> &Process {
         &self.trace.dictionary().process
+    }
+
+    /// `train.py (rank 3, pid 4711)`, or a snapshot's file name.
+    pub fn name(&self) -> String {
+        let process = self.process();
+        match (&process.imported_from, process.rank) {
+            (Some(_), _) => process.program.clone(),
+            (None, Some(rank)) => format!("{} (rank {rank}, pid {})", process.program, process.pid),
+            (None, None) => format!("{} (pid {})", process.program, process.pid),
+        }
+    }
+
+    /// As [`Trace::ended`], except that an `exec` is no abrupt end.
+    pub fn ended(&self) -> Ended {
+        if self.was_replaced { Ended::Exit } else { self.trace.ended() }
     }
 
     pub fn sites(&self) -> &Sites {
@@ -56,12 +115,66 @@ impl Model {
 
     /// The ledger after the last event, with the run's totals and its peak.
     pub fn ledger(&self) -> &Ledger {
-        &self.end
+        &self.end.ledger
     }
 
-    /// Who held the device memory in use at the peak, largest first.
+    /// The ordinals of the devices that the process used.
+    pub fn devices(&self) -> &[u8] {
+        &self.devices
+    }
+
+    /// The size of one device, or of all that the process used, if it is known.
+    pub fn capacity(&self, device: Option<u8>) -> Option<u64> {
+        let size = |device: &u8| {
+            let sampled = self.end.gauges.device(*device).and_then(|gauge| gauge.sample);
+            let named = self.trace.dictionary().devices.get(device).map(|it| it.total_bytes);
+            sampled.map(|sample| sample.total).into_iter().chain(named).find(|&total| total > 0)
+        };
+        let chosen = self.devices.iter().filter(|it| device.is_none_or(|device| device == **it));
+        Some(total(chosen.map(size).collect::<Option<Vec<u64>>>()?)).filter(|&bytes| bytes > 0)
+    }
+
+    /// A cursor at `moment`, or at the nearest one that the trace has.
+    pub fn cursor(&self, moment: Moment) -> Cursor<'_> {
+        self.checkpoints.seek(&self.trace, moment)
+    }
+
+    /// The whole run, or what the size cap has left of it: before that there is only
+    /// [`Ledger::coarse_timeline`]. Its span is in events if the trace has no times.
+    pub fn timeline(&self) -> &Timeline {
+        &self.timeline
+    }
+
+    /// The program's main loop, if it has one.
+    pub fn steps(&self) -> Option<&Steps> {
+        self.steps.as_ref()
+    }
+
+    /// When the most device memory was in use. For a program with none, the most managed memory.
+    pub fn peak(&self) -> Moment {
+        match self.ledger().peak() {
+            peak if peak.bytes > 0 => Moment::Position(peak.position),
+            _ => Moment::Position(self.calls.managed_peak),
+        }
+    }
+
+    /// Whether the peak lies among the events that the size cap dropped.
+    pub fn peak_was_dropped(&self) -> bool {
+        self.ledger().peak().position < self.trace.positions().start
+    }
+
+    /// Who held the memory in use at the [peak](Self::peak), largest first.
     pub fn top_sites(&self) -> Vec<Site> {
-        self.sites.group(self.end.blocks_at_peak().filter(|block| block.is_in_use()))
+        match self.ledger().peak().bytes {
+            0 => self.managed_sites(),
+            _ => self.sites.group(self.ledger().blocks_at_peak().filter(|it| it.is_in_use())),
+        }
+    }
+
+    /// Who held managed memory when there was the most of it.
+    pub fn managed_sites(&self) -> Vec<Site> {
+        let cursor = self.cursor(Moment::Position(self.calls.managed_peak));
+        self.sites.group(cursor.ledger().blocks().filter(|it| it.kind == MemoryKind::Managed))
     }
 
     /// The out-of-memory failures, in order. Of very many, the first and the latest.
@@ -69,15 +182,23 @@ impl Model {
         &self.failures.failures
     }
 
-    /// What the process still held when it exited.
-    pub fn unfreed(&self) -> Vec<Site> {
-        if self.trace.ended() != Ended::Exit || self.process().imported_from.is_some() {
-            return Vec::new();
-        }
-        self.sites.group(self.end.blocks().filter(|block| {
-            let managed = block.kind == gpumemtrace_capture::MemoryKind::Managed;
-            (block.is_in_use() || managed || block.kind.is_pinned())
-                && !self.end.may_have_lost_free(block)
-        }))
+    /// How many failures [`failures`](Self::failures) leaves out.
+    pub fn omitted_failures(&self) -> u64 {
+        self.failures.omitted
     }
+
+    /// The index of the last failure that was not retried with success.
+    pub fn fatal_failure(&self) -> Option<usize> {
+        self.failures().iter().rposition(|failure| !failure.recovered)
+    }
+
+    /// Why the failure with this index happened. The first call for each one seeks to it.
+    pub fn verdict(&self, failure: usize) -> &Verdict {
+        self.verdicts[failure].get_or_init(|| Verdict::new(self, &self.failures()[failure]))
+    }
+}
+
+/// A sum that a damaged trace cannot overflow.
+pub(crate) fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
 }

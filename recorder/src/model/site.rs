@@ -1,9 +1,11 @@
 //! Call sites: the stacks that blame the same line of the user's code, taken together.
 
+use super::Purpose;
 use crate::symbols::{Frame, FrameKind, Memo, Role, Symbols, blame};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
 use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -19,14 +21,14 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// Only the places, as in `util.py:14 from train.py:88`.
+    /// Only the places, as in `util.py:14 via train.py:88`.
     pub fn brief(&self) -> String {
         let place = |frame: &Frame| match (frame.line, &frame.function) {
             (None, Some(function)) => function.to_string(),
             _ => frame.location().unwrap_or_else(|| frame.to_string()),
         };
         match (&self.line, &self.caller) {
-            (Some(line), Some(caller)) => format!("{} from {}", place(line), place(caller)),
+            (Some(line), Some(caller)) => format!("{} via {}", place(line), place(caller)),
             (Some(line), None) => place(line),
             (None, _) => NO_STACK.to_owned(),
         }
@@ -35,13 +37,13 @@ impl Origin {
 
 const NO_STACK: &str = "[no stack]";
 
-/// `pad (util.py:14) from train.py:88`, with the library in brackets where it adds something.
+/// `pad (util.py:14) via train.py:88`, with the library in brackets where it adds something.
 impl fmt::Display for Origin {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut text = self.line.as_ref().map_or(NO_STACK.to_owned(), Frame::to_string);
         if let Some(caller) = &self.caller {
             let place = caller.location().filter(|_| caller.line.is_some());
-            text += &format!(" from {}", place.unwrap_or_else(|| caller.to_string()));
+            text += &format!(" via {}", place.unwrap_or_else(|| caller.to_string()));
         }
         let is_shared = |name: &&str| {
             name.contains(".so") || self.line.as_ref().and_then(Frame::module_name) != Some(name)
@@ -107,11 +109,12 @@ impl fmt::Debug for Site {
 pub struct Sites {
     symbols: Arc<Symbols>,
     origins: Memo<(StackId, bool), Arc<Origin>>,
+    purposes: Memo<StackId, Purpose>,
 }
 
 impl Sites {
     pub(super) fn new(symbols: Symbols) -> Self {
-        Self { symbols: Arc::new(symbols), origins: Memo::default() }
+        Self { symbols: Arc::new(symbols), origins: Memo::default(), purposes: Memo::default() }
     }
 
     pub fn symbols(&self) -> &Symbols {
@@ -154,6 +157,47 @@ impl Sites {
         let names =
             |mark: &str| file.starts_with(mark) || path.contains(&format!("-packages{mark}"));
         Some(NAMES.iter().find(|(mark, _)| names(mark)).map_or(file, |(_, name)| name).into())
+    }
+
+    pub fn library_name(&self, stack: StackId) -> Arc<str> {
+        self.library(stack).unwrap_or_else(|| "direct allocations".into())
+    }
+
+    /// What the tensors of a stack are for.
+    pub fn purpose(&self, stack: StackId) -> Purpose {
+        self.purposes.get(stack, || {
+            let dictionary = self.symbols.dictionary();
+            let python = self.symbols.python_stack(stack);
+            if !python.is_empty() {
+                Purpose::of(&python)
+            } else if stack == StackId::NONE {
+                // A snapshot with Python stacks has none for the autograd threads.
+                let is_snapshot = dictionary.process.imported_from.is_some();
+                let has_stacks = dictionary.stack_ids().next().is_some();
+                if is_snapshot && has_stacks { Purpose::Backward } else { Purpose::Other }
+            } else {
+                Purpose::of(&self.symbols.stack(stack))
+            }
+        })
+    }
+
+    /// The bytes of the tensors among `blocks`, by purpose.
+    pub fn purposes<'a>(
+        &self,
+        blocks: impl IntoIterator<Item = &'a Block>,
+    ) -> BTreeMap<Purpose, u64> {
+        let mut sums: BTreeMap<Purpose, u64> = BTreeMap::new();
+        let tensors = blocks.into_iter().filter(|block| block.is_tensor());
+        // What was there before a snapshot's history began can lack a stack for other reasons.
+        let (unknown, known): (Vec<&Block>, _) =
+            tensors.partition(|block| block.stack == StackId::NONE && block.born == 0);
+        let known =
+            by_stack(known).into_iter().map(|((id, _), (bytes, _))| (self.purpose(id), bytes));
+        for (purpose, bytes) in known.chain(unknown.iter().map(|it| (Purpose::Other, it.size))) {
+            let sum = sums.entry(purpose).or_default();
+            *sum = sum.saturating_add(bytes);
+        }
+        sums
     }
 
     /// One stack as a site.
@@ -202,6 +246,6 @@ fn caller_of<'a>(line: &Frame, frames: &'a [Frame]) -> Option<&'a Frame> {
 }
 
 /// The frame without its address, so that two calls on one line are equal.
-fn plain(frame: &Frame) -> Frame {
+pub(super) fn plain(frame: &Frame) -> Frame {
     Frame { offset: frame.offset.filter(|_| frame.function.is_none()), ..frame.clone() }
 }

@@ -64,6 +64,21 @@ impl Symbols {
         modules.find(|(_, role)| *role != Role::CudaRuntime).map(|(path, _)| path)
     }
 
+    /// Whether the stack shows Python's cycle collector at work. A stripped interpreter may not.
+    pub fn shows_collector(&self, id: StackId) -> bool {
+        const MARKS: [&str; 6] =
+            ["gc_collect", "GC_Collect", "delete_garbage", "_Py_RunGC", "_GC_New", "_GC_Link"];
+        let is_collector = |frame: &Frame| {
+            frame.function.as_ref().is_some_and(|name| MARKS.iter().any(|mark| name.contains(mark)))
+        };
+        let may_be_interpreter = |id: &FrameId| {
+            !self.is_python(*id)
+                && self.module_of(*id).is_none_or(|(_, role)| role != Role::Library)
+        };
+        let mut frames = self.dictionary.stack(id).into_iter().filter(may_be_interpreter);
+        frames.any(|id| self.frame(id).iter().any(is_collector))
+    }
+
     fn resolve(&self, ids: &[FrameId]) -> Vec<Frame> {
         let mut frames = Vec::new();
         for &frame in ids {

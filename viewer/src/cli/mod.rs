@@ -84,10 +84,12 @@ fn with_progress<T>(work: impl FnOnce(&Progress) -> T) -> T {
     let (working, finished) = crossbeam_channel::bounded::<()>(0);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let style = ProgressStyle::with_template("Reading: {human_pos} events");
+            let style = ProgressStyle::with_template("Reading {bar:30} {human_pos} events");
             let bar = ProgressBar::no_length().with_style(style.expect("the template is valid"));
             while finished.recv_timeout(PATIENCE).is_err_and(|error| error.is_timeout()) {
-                bar.set_position(progress.events());
+                let (done, expected) = progress.events();
+                bar.set_length(expected);
+                bar.set_position(done);
             }
             bar.finish_and_clear();
         });

@@ -2,17 +2,16 @@
 
 use gpumemtrace_capture::Direction;
 use gpumemtrace_capture::format::Ending;
-use gpumemtrace_recorder::analysis::Failure;
 use gpumemtrace_recorder::model::{Job, Model, Site};
 use gpumemtrace_recorder::symbols::Frame;
 use serde_json::{Map, Value, json};
 
 pub fn json(job: &Job) -> Value {
     let models = || job.processes.iter();
-    let ooms = models().flat_map(|model| model.failures().iter().map(|it| failure(model, it)));
-    let leaks = models().flat_map(Model::unfreed).map(|unfreed| {
-        let mut leak = site(&unfreed);
-        leak["kind"] = "unfreed".into();
+    let ooms = models().flat_map(|model| (0..model.failures().len()).map(|it| failure(model, it)));
+    let leaks = models().flat_map(Model::leaks).map(|found| {
+        let mut leak = site(&found.site);
+        leak["kind"] = json!(found.kind);
         leak
     });
     json!({
@@ -58,14 +57,15 @@ fn process(model: &Model) -> Value {
     })
 }
 
-fn failure(model: &Model, failure: &Failure) -> Value {
+fn failure(model: &Model, index: usize) -> Value {
+    let (failure, verdict) = (&model.failures()[index], model.verdict(index));
     json!({
         "pid": model.process().pid,
         "requested_bytes": failure.requested_bytes,
         "recovered": failure.recovered,
         "stack": stack(&model.symbols().stack(failure.event.stack)),
-        "culprits": [],
-        "cause": "unknown",
+        "culprits": Value::from_iter(verdict.culprits.iter().map(|it| site(&it.site))),
+        "cause": verdict.cause,
     })
 }
 

@@ -25,18 +25,22 @@ fn process(page: &mut Page, model: &Model) {
     if model.failures().is_empty() {
         page.line(Tone::Good, "No out-of-memory failure.");
     }
-    for failure in model.failures() {
-        let origin = model.sites().origin(failure.event.stack, failure.by_torch());
+    for (index, failure) in model.failures().iter().enumerate() {
+        let verdict = model.verdict(index);
         let outcome = if failure.recovered { " (recovered)" } else { "" };
-        let size = Bytes(failure.requested_bytes);
-        page.line(Tone::Alarm, format!("Out of memory{outcome}: {origin} asked for {size}"));
+        page.line(Tone::Alarm, format!("Out of memory{outcome}: {}", verdict.request));
+        page.line(Tone::Alarm, format!("Cause: {}", verdict.cause.label()));
+        verdict
+            .reasons
+            .iter()
+            .chain(&verdict.advice)
+            .for_each(|it| page.paragraph(Tone::Plain, "  ", it));
     }
     page.section(Tone::Heading, format!("Peak: {} in use", Bytes(model.ledger().peak().bytes)));
     sites(page, &model.top_sites());
-    let unfreed = model.unfreed();
-    if !unfreed.is_empty() {
-        page.section(Tone::Heading, "Unfreed at exit");
-        sites(page, &unfreed);
+    for leaks in model.leaks().chunk_by(|a, b| a.kind == b.kind) {
+        page.section(Tone::Heading, format!("{:?}", leaks[0].kind));
+        sites(page, &Vec::from_iter(leaks.iter().map(|leak| leak.site.clone())));
     }
     page.section(Tone::Heading, "Totals");
     let kinds = [totals.device, totals.tensor, totals.managed, totals.pinned];

@@ -1,0 +1,43 @@
+//! Finds memory that outlives its iteration and is then released in bursts, as Python's cycle
+//! collector does it.
+
+use super::activity::{Activity, Track};
+use super::steps::{Loop, purpose_of};
+use crate::model::{Purpose, Sites};
+
+/// A cheap test: most of its blocks go in bursts, and those matter.
+pub(super) fn frees_in_bursts(track: &Track, activity: &Activity) -> bool {
+    let matters = track.largest_burst.freed.bytes >= (activity.peak_bytes / 20).max(1 << 20);
+    matters && (track.blocks_in_bursts + track.level.blocks) * 2 >= track.frees
+}
+
+/// Whether the blocks of a burst come from several iterations. If they come from one, they are
+/// just that iteration's working set.
+pub(super) fn is_freed_late(track: &Track, around: &Loop, sites: &Sites) -> bool {
+    let burst = track.largest_burst;
+    if sites.symbols().shows_collector(burst.stack) {
+        return true;
+    }
+    let bursts = track.bursts as f64;
+    let has_outer_loop = around.members.iter().any(|&(count, _)| count <= (bursts + 1.0) * 1.25);
+    if track.bursts < 2
+        || around.steps < 3.0 * bursts
+        || has_outer_loop
+        || around.is_one_pass
+        || !matches!(purpose_of(track, sites), Purpose::Other | Purpose::Forward)
+    {
+        return false;
+    }
+    // A loop that only fills a list and drops it looks the same, so one more sign is needed.
+    let (Some(first), Some(last)) = (track.points.first(), track.points.last()) else {
+        return false;
+    };
+    let made = last.allocations - first.allocations;
+    let prompt_frees: u64 =
+        around.members.iter().map(|(_, it)| it.frees - it.blocks_in_bursts).sum();
+    let works = prompt_frees.saturating_sub(burst.freed.blocks) >= made * 4 / 5;
+    let spares_the_newest = burst.survivors > 0 && burst.survivors * 2 < burst.freed.blocks;
+    let frames = sites.symbols().python_stack(track.stack());
+    let has_owner = frames.iter().any(|frame| frame.function.as_deref() == Some("__init__"));
+    works || spares_the_newest || has_owner
+}

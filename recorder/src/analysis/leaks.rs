@@ -1,0 +1,283 @@
+//! Leaks by behaviour: memory that grows, is freed late, or is still held at exit.
+
+use super::activity::{Activity, Level, Track, is_the_programs};
+use super::bursts::{frees_in_bursts, is_freed_late};
+use super::growth::Rise;
+use super::steps::Loop;
+use crate::model::{Model, Moment, Site, Sites, total};
+use crate::trace::Ended;
+use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::{Event, MemoryKind, StackId};
+use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A list of losses grows too, and harms nobody.
+const LEAST_TENSOR_GROWTH: u64 = 1 << 20;
+/// A program that fails this often is examined again only when it has moved on by a tenth.
+const FULL_EXAMINATIONS: u32 = 32;
+const MOST_LOOPS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LeakKind {
+    Growing,
+    LateFreed,
+    /// Still held at exit, without having grown: weights, workspaces, or a forgotten free.
+    Unfreed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sample {
+    pub position: u64,
+    pub time: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Leak {
+    pub kind: LeakKind,
+    /// What it holds. For memory that is freed late, the largest burst.
+    pub site: Site,
+    pub memory: MemoryKind,
+    pub device: u8,
+    /// The iterations that it grew over, or that lie between two bursts. 0 for `Unfreed`.
+    pub steps: u64,
+    pub bytes_per_step: u64,
+    /// 0 if the trace has no clock.
+    pub bytes_per_second: u64,
+    /// What the site held over time, in up to 64 samples. Empty for `Unfreed`.
+    pub series: Vec<Sample>,
+    pub bursts: u64,
+    /// The stack of the largest burst's frees.
+    pub freed_by: StackId,
+    stacks: Vec<StackId>,
+}
+
+/// When a leak will have filled the card, counted from the end of the trace.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct Outlook {
+    pub steps: u64,
+    pub seconds: Option<u64>,
+}
+
+impl Leak {
+    pub(super) fn holds(&self, block: &Block) -> bool {
+        self.stacks.contains(&block.stack)
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.memory.is_device() || self.memory == MemoryKind::Tensor
+    }
+
+    fn of(kind: LeakKind, site: Site, memory: MemoryKind, device: u8) -> Self {
+        Self {
+            kind,
+            stacks: vec![site.stack],
+            site,
+            memory,
+            device,
+            steps: 0,
+            bytes_per_step: 0,
+            bytes_per_second: 0,
+            series: Vec::new(),
+            bursts: 0,
+            freed_by: StackId::NONE,
+        }
+    }
+
+    fn of_track(kind: LeakKind, track: &Track, level: Level, sites: &Sites) -> Self {
+        let site = sites.site(track.stack(), track.is_tensor(), level.bytes, level.blocks);
+        let samples = track.points.iter().map(|point| Sample {
+            position: point.position,
+            time: point.time,
+            bytes: point.high,
+        });
+        Self { series: samples.collect(), ..Self::of(kind, site, track.kind, track.device) }
+    }
+
+    fn absorb(&mut self, other: Leak) {
+        for sample in &mut self.series {
+            let reached = other.series.partition_point(|it| it.position <= sample.position);
+            let bytes = reached.checked_sub(1).map_or(0, |index| other.series[index].bytes);
+            sample.bytes = sample.bytes.saturating_add(bytes);
+        }
+        self.bytes_per_step = self.bytes_per_step.saturating_add(other.bytes_per_step);
+        self.bytes_per_second = self.bytes_per_second.saturating_add(other.bytes_per_second);
+        self.stacks.extend(other.stacks);
+        self.site.absorb(other.site);
+    }
+
+    fn is_same(&self, other: &Leak) -> bool {
+        self.kind == other.kind && self.site.origin == other.site.origin
+    }
+}
+
+pub(crate) struct LeakFinder<'a> {
+    sites: &'a Sites,
+    examinations: u32,
+    last: Option<(u64, Arc<[Leak]>)>,
+}
+
+impl<'a> LeakFinder<'a> {
+    pub fn new(sites: &'a Sites) -> Self {
+        Self { sites, examinations: 0, last: None }
+    }
+
+    pub fn at_failure(&mut self, activity: &Activity, failure: &Event) -> Arc<[Leak]> {
+        let is_sparing = self.examinations >= FULL_EXAMINATIONS;
+        if let Some((clock, leaks)) = &self.last
+            && is_sparing
+            && activity.clock <= clock + clock / 10
+        {
+            return leaks.clone();
+        }
+        let leaks: Arc<[Leak]> = self.examine(activity, Some(failure)).into();
+        self.examinations += 1;
+        self.last = Some((activity.clock, leaks.clone()));
+        leaks
+    }
+
+    pub fn at_end(&self, activity: &Activity) -> Vec<Leak> {
+        self.examine(activity, None)
+    }
+
+    fn examine(&self, activity: &Activity, failure: Option<&Event>) -> Vec<Leak> {
+        let sites = self.sites;
+        let mut loops = Loops { activity, sites, known: Vec::new() };
+        let mut rises: Vec<Rise> =
+            activity.tracks.iter().filter_map(|track| Rise::of(track, activity)).collect();
+        rises.retain(|rise| rise.may_be_current(activity));
+        rises.sort_by_key(|rise| Reverse(rise.bytes));
+
+        let mut leaks = Vec::new();
+        for rise in rises {
+            let Some(around) = loops.around(rise.span(), rise.track) else { continue };
+            if rise.is_leak(around, activity, sites, failure) {
+                leaks.push(growing(&rise, around, sites));
+            }
+        }
+        for track in activity.tracks.iter().filter(|track| frees_in_bursts(track, activity)) {
+            let Some(around) = loops.around(track.first_clock()..track.last_clock + 1, track)
+            else {
+                continue;
+            };
+            let grows = leaks.iter().any(|leak| leak.site.stack == track.stack());
+            if !grows && is_freed_late(track, around, sites) {
+                leaks.push(freed_late(track, around, sites));
+            }
+        }
+
+        let mut merged: Vec<Leak> = Vec::new();
+        for leak in leaks {
+            match merged.iter_mut().find(|known| known.is_same(&leak)) {
+                Some(known) => known.absorb(leak),
+                None => merged.push(leak),
+            }
+        }
+        let least = LEAST_TENSOR_GROWTH.min(activity.peak_bytes / 4);
+        merged.retain(|leak| leak.memory != MemoryKind::Tensor || leak.site.bytes >= least);
+        merged.sort_by_key(|leak| (leak.kind, Reverse(leak.site.bytes)));
+        merged
+    }
+}
+
+/// Many stacks can leak together, as those of a retained graph do. They share one search.
+struct Loops<'a> {
+    activity: &'a Activity,
+    sites: &'a Sites,
+    known: Vec<Loop<'a>>,
+}
+
+impl<'a> Loops<'a> {
+    fn around(&mut self, span: Range<u64>, track: &Track) -> Option<&Loop<'a>> {
+        if let Some(index) = self.known.iter().position(|known| known.covers(&span)) {
+            return self.known.get(index);
+        }
+        if self.known.len() == MOST_LOOPS {
+            return None;
+        }
+        self.known.push(Loop::find(self.activity, self.sites, span, Some(track))?);
+        self.known.last()
+    }
+}
+
+fn growing(rise: &Rise, around: &Loop, sites: &Sites) -> Leak {
+    let span = rise.span();
+    let before = |clock| around.marker.allocations_before(clock);
+    let steps = (before(span.end) - before(span.start)).round().max(1.0);
+    let seconds = rise.to.time.saturating_sub(rise.from.time) as f64 / 1e9;
+    let until_last = before(rise.track.last_clock + 1)
+        - before(span.start.saturating_sub(around.step_ticks().saturating_sub(1)));
+    Leak {
+        steps: until_last.round().max(steps) as u64,
+        bytes_per_step: (rise.bytes as f64 / steps) as u64,
+        bytes_per_second: if seconds > 0.0 { (rise.bytes as f64 / seconds) as u64 } else { 0 },
+        ..Leak::of_track(LeakKind::Growing, rise.track, rise.level(), sites)
+    }
+}
+
+fn freed_late(track: &Track, around: &Loop, sites: &Sites) -> Leak {
+    let burst = track.largest_burst;
+    let blocks_per_step = track.allocations as f64 / around.steps;
+    let steps = (burst.freed.blocks as f64 / blocks_per_step).round().max(1.0) as u64;
+    Leak {
+        steps,
+        bytes_per_step: burst.freed.bytes / steps,
+        bursts: track.bursts,
+        freed_by: burst.stack,
+        ..Leak::of_track(LeakKind::LateFreed, track, burst.freed, sites)
+    }
+}
+
+impl Model {
+    /// What grows, then what is freed late, then what is unfreed at exit; the largest first.
+    pub fn leaks(&self) -> Vec<Leak> {
+        let at_failures = self.failures().iter().rev().flat_map(|failure| failure.leaks.iter());
+        let mut leaks: Vec<Leak> = Vec::new();
+        for leak in self.growth.iter().chain(at_failures) {
+            match leaks.iter_mut().find(|known| known.is_same(leak)) {
+                Some(known) if known.site.bytes < leak.site.bytes => *known = leak.clone(),
+                Some(_) => {}
+                None => leaks.push(leak.clone()),
+            }
+        }
+        if self.trace().ended() == Ended::Exit && self.process().imported_from.is_none() {
+            let is_unfreed = |block: &&Block| {
+                is_the_programs(block)
+                    && !self.ledger().may_have_lost_free(block)
+                    && !leaks.iter().any(|leak| leak.holds(block))
+            };
+            let mut blocks: Vec<&Block> = self.ledger().blocks().filter(is_unfreed).collect();
+            let class = |block: &Block| (block.is_in_use(), block.kind.is_pinned());
+            blocks.sort_unstable_by_key(|block| (class(block), block.stack, block.serial));
+            for blocks in blocks.chunk_by(|a, b| class(a) == class(b)) {
+                for site in self.sites().group(blocks.iter().copied()) {
+                    let example = blocks[blocks.partition_point(|block| block.stack < site.stack)];
+                    leaks.push(Leak::of(LeakKind::Unfreed, site, example.kind, example.device));
+                }
+            }
+        }
+        leaks.sort_by_key(|leak| (leak.kind, Reverse(leak.site.bytes)));
+        leaks
+    }
+
+    /// When what grows on a device will have filled it. `None` if nothing grows there, if the
+    /// device's size is unknown, or if it is full already.
+    pub fn outlook(&self, device: u8) -> Option<Outlook> {
+        let growing = || {
+            let on_device =
+                self.growth.iter().filter(|it| it.is_on_device() && it.device == device);
+            on_device.filter(|leak| leak.kind == LeakKind::Growing)
+        };
+        growing().next().filter(|_| self.fatal_failure().is_none())?;
+        let peak = self.snapshot(Moment::Position(self.ledger().peak().position));
+        let card = &peak.device(device)?.card;
+        let free = card.free.or(card.total?.checked_sub(card.own()))?;
+        let room = free.saturating_add(card.torch_cache);
+        Some(Outlook {
+            steps: room.checked_div(total(growing().map(|leak| leak.bytes_per_step)))?,
+            seconds: room.checked_div(total(growing().map(|leak| leak.bytes_per_second))),
+        })
+    }
+}

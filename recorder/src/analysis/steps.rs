@@ -1,0 +1,229 @@
+//! Finds a program's iterations from its allocations alone.
+//!
+//! The stacks of one loop allocate equally often, so they form a *cadence*. A training run has
+//! several, for layers, steps and epochs, and the stacks' purposes say which is the step.
+
+use super::activity::{Activity, Track};
+use crate::model::purpose::is_forward;
+use crate::model::slots::Slots;
+use crate::model::{Model, Moment, Purpose, Sites};
+use crate::symbols::Frame;
+use gpumemtrace_capture::StackId;
+use gpumemtrace_capture::ledger::{Block, Observer};
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+/// Purposes are looked up for this many stacks of this many cadences at most.
+const MOST_SAMPLED: usize = 48;
+const MOST_CADENCES: usize = 16;
+const MOST_STARTS: usize = 1 << 20;
+
+/// The program's main loop.
+#[derive(Clone, Debug)]
+pub struct Steps {
+    pub count: u64,
+    /// The mean length of a step, in nanoseconds.
+    pub duration: u64,
+    /// The slot of the stack that allocates first in each step, once.
+    marker: usize,
+}
+
+impl Steps {
+    pub(crate) fn find(activity: &Activity, sites: &Sites) -> Option<Self> {
+        // Start-up and shut-down can be long, so the loop is looked for in the middle.
+        let clock = activity.clock;
+        let spans = [clock / 5..clock - clock / 10, clock / 2..clock];
+        let found = spans.into_iter().find_map(|span| Loop::find(activity, sites, span, None))?;
+        let marker = Some(found.marker).filter(|_| !found.is_one_pass && found.steps >= 2.0)?;
+        let time = marker.last_time.saturating_sub(marker.points.first()?.time);
+        let duration = time / marker.allocations.saturating_sub(1).max(1);
+        Some(Self { count: marker.allocations, duration, marker: marker.slot })
+            .filter(|steps| steps.count >= 3)
+    }
+}
+
+impl Model {
+    /// The position and time at which each step begins, up to about a million steps. The first
+    /// call replays the whole trace.
+    pub fn step_starts(&self) -> &[(u64, u64)] {
+        struct Starts((StackId, bool), Vec<(u64, u64)>);
+        impl Observer for Starts {
+            fn born(&mut self, block: &Block) {
+                if (block.stack, block.is_tensor()) == self.0 && !block.is_segment() {
+                    self.1.push((block.serial, block.born));
+                }
+            }
+        }
+        self.step_starts.get_or_init(|| {
+            let Some(steps) = self.steps() else { return Vec::new() };
+            let mut starts = Starts(Slots::meaning(steps.marker), Vec::new());
+            let mut cursor = self.cursor(Moment::Position(0));
+            while starts.1.len() < MOST_STARTS && cursor.step(&mut starts).is_some() {}
+            starts.1
+        })
+    }
+}
+
+/// The loop that ran through a span of the clock.
+pub(super) struct Loop<'a> {
+    pub span: Range<u64>,
+    pub marker: &'a Track,
+    pub steps: f64,
+    /// The stacks that allocate all through the span, and how often.
+    pub members: Vec<(f64, &'a Track)>,
+    /// It is a loop over layers or parameters, inside one pass of the model or the optimizer.
+    pub is_one_pass: bool,
+}
+
+struct Cadence<'a, 'b> {
+    members: &'b [(f64, &'a Track)],
+    sample: Vec<(&'a Track, Purpose)>,
+}
+
+impl Cadence<'_, '_> {
+    fn count(&self) -> f64 {
+        self.members[self.members.len() / 2].0
+    }
+
+    /// About how many of its stacks have this purpose.
+    fn having(&self, purpose: Purpose) -> usize {
+        let sampled = self.sample.iter().filter(|(_, found)| *found == purpose).count();
+        (sampled * self.members.len()).div_ceil(self.sample.len())
+    }
+}
+
+/// A snapshot's backward pass has no stack at all.
+fn is_python(track: &Track, sites: &Sites) -> bool {
+    track.stack() == StackId::NONE || !sites.symbols().python_stack(track.stack()).is_empty()
+}
+
+pub(super) fn purpose_of(track: &Track, sites: &Sites) -> Purpose {
+    if track.is_tensor() || is_python(track, sites) {
+        sites.purpose(track.stack())
+    } else {
+        Purpose::Other
+    }
+}
+
+impl<'a> Loop<'a> {
+    /// Of equally likely cadences, that of `hint` wins.
+    pub fn find(
+        activity: &'a Activity,
+        sites: &Sites,
+        span: Range<u64>,
+        hint: Option<&Track>,
+    ) -> Option<Self> {
+        let members = recurring(activity, &span);
+        let cadences = cadences(&members, sites);
+        let largest = cadences.iter().map(|cadence| cadence.members.len()).max()?;
+        let likely = || cadences.iter().filter(|cadence| cadence.members.len() * 10 >= largest);
+        let has_hint = |cadence: &Cadence| {
+            hint.is_some_and(|hint| cadence.members.iter().any(|(_, it)| it.slot == hint.slot))
+        };
+        // The slowest cadence that takes a backward pass is the step. Without one, it is the
+        // cadence with the most stacks outside the model.
+        let step = likely().find(|it| {
+            it.having(Purpose::Backward) > 0
+                && it.members.len() > 1
+                && is_python(it.sample[0].0, sites)
+        });
+        let step = step.or_else(|| {
+            likely().min_by_key(|it| (Reverse(it.having(Purpose::Other)), !has_hint(it)))
+        })?;
+        let steps = step.count();
+        let typical = step.members[step.members.len() / 2].1.allocations;
+        let candidates = step.members.iter().map(|&(_, track)| track);
+        let marker =
+            candidates.min_by_key(|it| (it.allocations.abs_diff(typical) > 1, it.first_clock()))?;
+        let sample: Vec<_> = cadences.iter().flat_map(|it| it.sample.iter().copied()).collect();
+        let mut found = Self { span, marker, steps, members, is_one_pass: false };
+        found.is_one_pass = match sample[0].1 {
+            Purpose::Other => false,
+            purpose if sample.iter().any(|(_, other)| *other != purpose) => false,
+            Purpose::Forward => found.is_over_layers(activity, sites, &sample),
+            _ => true,
+        };
+        Some(found)
+    }
+
+    /// Everything in the loop is inside a forward pass. Is the loop inside it too, or around it?
+    fn is_over_layers(
+        &self,
+        activity: &Activity,
+        sites: &Sites,
+        sample: &[(&Track, Purpose)],
+    ) -> bool {
+        let outermost = |track: &Track| -> Option<Frame> {
+            let frames = sites.symbols().python_stack(track.stack());
+            let is_body = |frame: &Frame| frame.function.as_deref() != Some("_call_impl");
+            frames.into_iter().rfind(|frame| is_forward(frame) && is_body(frame))
+        };
+        let lines: BTreeSet<Frame> = sample.iter().filter_map(|(it, _)| outermost(it)).collect();
+        // A line of the same function that ran once, just before the loop, such as an embedding.
+        let step = self.step_ticks();
+        let began = self.members.iter().map(|(_, it)| it.first_clock()).min().unwrap_or(0);
+        let just_before = began.saturating_sub(2 * step + 16)..began;
+        let mut preludes = activity
+            .tracks
+            .iter()
+            .filter(|track| track.allocations == 1 && just_before.contains(&track.last_clock));
+        let has_prelude = preludes.any(|track| {
+            outermost(track).is_some_and(|line| {
+                !lines.contains(&line) && lines.iter().all(|other| other.file == line.file)
+            })
+        });
+        // Otherwise: layers have weights of their own, and keep much of what they compute.
+        let kept: u64 = self.members.iter().map(|(_, track)| track.level.blocks).sum();
+        let made: f64 = self.members.iter().map(|(count, _)| count).sum();
+        let weights = activity.tracks.iter().map(|it| it.level.blocks).sum::<u64>() - kept;
+        has_prelude
+            || (lines.len() <= 3 && self.steps <= weights as f64 && kept as f64 >= made / 5.0)
+    }
+
+    pub fn step_ticks(&self) -> u64 {
+        ((self.span.end - self.span.start) as f64 / self.steps) as u64
+    }
+
+    /// Whether this can stand in for the loop of a nearly equal span.
+    pub fn covers(&self, span: &Range<u64>) -> bool {
+        let slack = (self.span.end - self.span.start) / 8;
+        self.span.start.abs_diff(span.start) <= slack && self.span.end.abs_diff(span.end) <= slack
+    }
+}
+
+/// The stacks that allocate in both halves of the span and near both its ends, the rarest first.
+fn recurring<'a>(activity: &'a Activity, span: &Range<u64>) -> Vec<(f64, &'a Track)> {
+    let length = span.end.saturating_sub(span.start);
+    let mut members: Vec<(f64, &Track)> = Vec::new();
+    for track in activity.tracks.iter().filter(|track| track.allocations >= 2) {
+        let before = |clock| track.allocations_before(clock);
+        let count = before(span.end) - before(span.start);
+        let early = before(span.start + length / 2) - before(span.start);
+        let is_even = (early - count / 2.0).abs() <= count / 5.0 + 0.5;
+        if count >= 1.5 && is_even && early > 0.0 && early < count {
+            members.push((count, track));
+        }
+    }
+    members.sort_by(|a, b| a.0.total_cmp(&b.0));
+    members
+}
+
+/// The largest groups of stacks that allocate about equally often, the rarest first.
+fn cadences<'a, 'b>(mut members: &'b [(f64, &'a Track)], sites: &Sites) -> Vec<Cadence<'a, 'b>> {
+    let mut groups = Vec::new();
+    while let Some(&(first, _)) = members.first() {
+        let (group, rest) =
+            members.split_at(members.partition_point(|it| it.0 <= first * 1.1 + 1.0));
+        groups.push(group);
+        members = rest;
+    }
+    groups.sort_by_key(|group| Reverse(group.len()));
+    groups.truncate(MOST_CADENCES);
+    groups.sort_by(|a, b| a[0].0.total_cmp(&b[0].0));
+    let cadence = |members: &'b [(f64, &'a Track)]| {
+        let sampled = members.iter().step_by(members.len().div_ceil(MOST_SAMPLED));
+        Cadence { members, sample: sampled.map(|&(_, it)| (it, purpose_of(it, sites))).collect() }
+    };
+    groups.into_iter().map(cadence).collect()
+}
