@@ -63,13 +63,14 @@ impl<M: Memory> Reader<'_, M> {
             }
             _ => (memory.int(address + layout.position)?.max(0) as usize, [0]),
         };
+        // From 3.14 the low bits are tags.
+        let code = memory.pointer(address + layout.code)? & !7;
         Some(RawFrame {
             address,
             previous: memory.pointer(address + layout.previous)?,
-            is_shim: owner >= FIRST_SHIM_OWNER,
+            is_shim: owner >= FIRST_SHIM_OWNER || code == 0,
             is_generator: owner == OWNED_BY_GENERATOR,
-            // From 3.14 the low bits are tags.
-            code: memory.pointer(address + layout.code)? & !7,
+            code,
             position,
         })
     }

@@ -18,6 +18,8 @@ use std::time::{Duration, Instant};
 const REST_PER_LOOK: u32 = 50;
 /// ...and this much rest can be saved up, so that all but the busiest threads look every time.
 const MOST_SAVED_REST: Duration = Duration::from_secs(2);
+/// A longer one was probably descheduled, and must not blind the thread for long.
+const LONGEST_LOOK: Duration = Duration::from_micros(200);
 const MOST_THREADS: usize = 512;
 const MOST_KNOWN_PLACES: usize = 4096;
 
@@ -145,9 +147,8 @@ impl Waiter {
             self.lines.clear();
         }
         self.pass = pass;
-        self.rested = self.rested.max(fully_rested(now)) + now.elapsed() * REST_PER_LOOK;
-        // One look that was descheduled must not blind the thread for long.
-        self.rested = self.rested.min(Instant::now() + Duration::from_millis(5));
+        let cost = now.elapsed().min(LONGEST_LOOK);
+        self.rested = self.rested.max(fully_rested(now)) + cost * REST_PER_LOOK;
     }
 
     /// `None` if there is no such thread, or if it moved while it was read.
