@@ -108,30 +108,33 @@ impl<M: Memory> Reader<'_, M> {
 
     #[inline]
     fn content_key(&mut self, code: usize) -> Option<u64> {
-        let mut hasher = rustc_hash::FxHasher::with_seed(code);
-        hasher.write_i32(self.memory.int(code + self.layout.first_line)?);
-        for field in [self.layout.name, self.layout.file] {
-            let string = self.memory.pointer(code + field)?;
-            match self.memory.word(string + layout::CACHED_HASH)? {
-                NO_HASH => hasher.write(self.characters(string).map_or(&[], |(bytes, _)| bytes)),
-                hash => hasher.write_usize(hash),
-            }
-        }
+        let first_line = self.memory.int(code + self.layout.first_line)?;
+        let name = self.string_key(code + self.layout.name)?;
+        let file = self.string_key(code + self.layout.file)?;
         let (table, length) = self.line_table(code)?;
         // From 3.11 tables are long, but the compiler leaves their hashes in them. That leaves
         // code loaded from files, for which the two ends are enough.
         let is_long =
             length > 2 * TABLE_SAMPLE && matches!(self.layout.format, Format::Locations { .. });
-        hasher.write_usize(length);
-        match self.memory.word(table - layout::BYTES_DATA + layout::CACHED_HASH)? {
-            NO_HASH if is_long => {
-                hasher.write(self.memory.bytes(table, TABLE_SAMPLE)?);
-                hasher.write(self.memory.bytes(table + length - TABLE_SAMPLE, TABLE_SAMPLE)?);
-            }
-            NO_HASH => hasher.write(self.memory.bytes(table, length)?),
-            hash => hasher.write_usize(hash),
-        }
-        Some(hasher.finish())
+        let lines = match self.memory.word(table - layout::BYTES_DATA + layout::CACHED_HASH)? {
+            NO_HASH if is_long => mix(
+                hash(self.memory.bytes(table, TABLE_SAMPLE)?),
+                hash(self.memory.bytes(table + length - TABLE_SAMPLE, TABLE_SAMPLE)?),
+            ),
+            NO_HASH => hash(self.memory.bytes(table, length)?),
+            cached => cached as u64,
+        };
+        let place = mix(mix(code as u64, first_line as u64), mix(name, file));
+        Some(mix(place, mix(lines, length as u64)))
+    }
+
+    #[inline(always)]
+    fn string_key(&mut self, field: usize) -> Option<u64> {
+        let string = self.memory.pointer(field)?;
+        Some(match self.memory.word(string + layout::CACHED_HASH)? {
+            NO_HASH => self.characters(string).map_or(0, |(bytes, _)| hash(bytes)),
+            cached => cached as u64,
+        })
     }
 
     #[inline(always)]
@@ -199,4 +202,11 @@ impl<M: Memory> Reader<'_, M> {
         let length = self.memory.word(string + layout::LENGTH)?.min(LONGEST_STRING);
         Some((self.memory.bytes(data, length * width)?, width))
     }
+}
+
+#[inline]
+fn hash(bytes: &[u8]) -> u64 {
+    let mut hasher = rustc_hash::FxHasher::default();
+    hasher.write(bytes);
+    hasher.finish()
 }
