@@ -4,11 +4,17 @@ pub type Status = i32;
 /// A context, stream, module, array or the like.
 pub type Handle = u64;
 
+pub const LEGACY_STREAM: Handle = 1;
+
 pub const SUCCESS: Status = 0;
+pub const INVALID_VALUE: Status = 1;
 pub const OUT_OF_MEMORY: Status = gpumemtrace_capture::OUT_OF_MEMORY as Status;
 pub const NOT_INITIALIZED: Status = 3;
 pub const DEINITIALIZED: Status = 4;
+pub const INVALID_CONTEXT: Status = 201;
 pub const NOT_FOUND: Status = 500;
+pub const NOT_READY: Status = 600;
+pub const NOT_SUPPORTED: Status = 801;
 
 /// A pointer that the program passed to the driver. Only a hook's parameter list makes one, so
 /// CUDA's contract vouches for it: it is null, or valid for as long as the call lasts.
@@ -23,7 +29,22 @@ impl<T> Clone for Arg<T> {
 
 impl<T> Copy for Arg<T> {}
 
+impl<T> Default for Arg<T> {
+    fn default() -> Self {
+        Self(std::ptr::null_mut())
+    }
+}
+
 impl<T: Default> Arg<T> {
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// For passing it on to the driver.
+    pub fn address(self) -> usize {
+        self.0 as usize
+    }
+
     /// The value, or zeroes for a null pointer, which the driver refuses.
     pub fn get(self) -> T {
         self.at(0)
@@ -76,6 +97,12 @@ pub struct AllocationProperties {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct IpcHandle(pub [u8; 64]);
+
+impl Default for IpcHandle {
+    fn default() -> Self {
+        Self([0; 64])
+    }
+}
 
 /// `CUDA_ARRAY_DESCRIPTOR`.
 #[repr(C)]
@@ -158,7 +185,10 @@ pub struct Copy3d {
 pub struct BatchOperand {
     pub kind: u32,
     pub pointer_or_array: u64,
-    rest: [u64; 3],
+    /// For a pointer, in elements; 0 if they are packed.
+    pub row_length: u64,
+    pub layer_height: u64,
+    location_hint: u64,
 }
 
 /// `CUDA_MEMCPY3D_BATCH_OP`.

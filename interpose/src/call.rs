@@ -1,15 +1,13 @@
 //! One hooked call, from the program to the real function and back.
 
-use crate::abi::{Handle, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::abi::{Handle, LEGACY_STREAM, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::sampling;
 use crate::session::{self, Context, Session, ThreadState};
 use crate::table::Api;
-use crate::{driver, sampling};
 use gpumemtrace_capture::ring::Outcome;
 use gpumemtrace_capture::{Event, Op, OverheadCause, PER_THREAD_STREAM, StackId};
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-const LEGACY_STREAM: Handle = 1;
 
 pub struct Call<'a> {
     pub session: &'static Session,
@@ -101,9 +99,7 @@ impl Call<'_> {
 
     /// Whether work on the call's stream goes into a graph.
     pub fn is_captured(&self) -> bool {
-        let stream = self.recorded_stream();
-        // The legacy stream cannot capture.
-        self.session.captures.any() && stream != 0 && driver::is_capturing(stream) == Some(true)
+        self.session.is_capturing(self.recorded_stream())
     }
 
     /// The context that the call acts on: the thread's current one, unless one was set.
@@ -134,12 +130,20 @@ impl Call<'_> {
 
     /// Runs the real function.
     pub fn run(&mut self) -> Status {
-        let Some(trace) = self.session.trace else { return self.run_untimed() };
+        let forward = self.forward;
+        self.status = self.timed(forward);
+        self.status
+    }
+
+    /// Runs the real function or a stand-in for it, and notes the time that it took.
+    #[inline]
+    pub fn timed<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let Some(trace) = self.session.trace else { return work() };
         let start = trace.now();
-        self.run_untimed();
+        let result = work();
         let end = trace.now();
         (self.returned, self.duration) = (Some(end), end.saturating_sub(start));
-        self.status
+        result
     }
 
     pub fn succeeded(&self) -> bool {

@@ -42,7 +42,9 @@ macro_rules! call_driver {
     }};
 }
 
-fn if_ok<T>(status: Option<Status>, value: T) -> Option<T> {
+pub(crate) use call_driver;
+
+pub fn if_ok<T>(status: Option<Status>, value: T) -> Option<T> {
     (status? == SUCCESS).then_some(value)
 }
 

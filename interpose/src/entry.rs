@@ -88,7 +88,7 @@ macro_rules! define_hooks {
 
 /// Defines a row's `body`, which runs its handler around the real function.
 macro_rules! define_body {
-    ($call:ident ($($argument:ident: $type:ty),*) $($kind:ident)? => $handler:expr) => {
+    ($call:ident ($($argument:ident: $type:ty),*) $($kind:ident)? => $handler:expr $(, $when:ident => $detour:expr)?) => {
         #[inline(never)]
         #[allow(clippy::too_many_arguments)]
         fn body(api: Api, real: $crate::loader::Address, $($argument: $type),*) -> Status {
@@ -100,9 +100,31 @@ macro_rules! define_body {
             let forward = || unsafe {
                 std::mem::transmute::<$crate::loader::Address, Real>(real)($($argument),*)
             };
+            let forward = $crate::entry::reroute!((api, forward) $call $($when => $detour)?);
             $crate::entry::run_handler!($($kind)? (api, forward) $call => $handler)
         }
     };
+}
+
+/// What a row's handler takes for the real function.
+macro_rules! reroute {
+    (($api:ident, $real:ident) $call:ident) => {
+        $crate::entry::reroute!(($api, $real) $call pool => $call.forward())
+    };
+    (($api:ident, $real:ident) $call:ident pool => $detour:expr) => {{
+        let (pooling, real) = ($crate::pooling::for_program(), &$real);
+        move || match pooling {
+            None => real(),
+            Some(pooling) => {
+                let $call = &$crate::pooling::Rerouted { pooling, real, per_thread: $api.entry().per_thread };
+                $detour
+            }
+        }
+    }};
+    (($api:ident, $real:ident) $call:ident always => $detour:expr) => {{
+        let $call = &$real;
+        move || $detour
+    }};
 }
 
 macro_rules! run_handler {
@@ -120,9 +142,13 @@ macro_rules! run_handler {
 ///
 /// A handler gets a [`Call`](crate::call::Call) under the name given first. In a row marked
 /// `untraced` it gets only a closure that calls the real function.
+///
+/// `, pool => detour` after the handler takes the real function's place while the pool is on, and
+/// gets a [`Rerouted`](crate::pooling::Rerouted). `, always => detour` does so in any case.
 macro_rules! hook_table {
     (|$call:ident| $(
-        $name:ident $(/ $twin:ident)? @ $since:literal $parameters:tt $($kind:ident)? => $handler:expr;
+        $name:ident $(/ $twin:ident)? @ $since:literal $parameters:tt $($kind:ident)? => $handler:expr
+            $(, $when:ident => $detour:expr)?;
     )*) => {
         /// An entry point. Its number is its index in `ENTRIES`, plus one.
         #[derive(Clone, Copy)]
@@ -148,11 +174,11 @@ macro_rules! hook_table {
         $(mod $name {
             use super::*;
 
-            $crate::entry::define_body!($call $parameters $($kind)? => $handler);
+            $crate::entry::define_body!($call $parameters $($kind)? => $handler $(, $when => $detour)?);
             $crate::entry::define_hooks!($name $parameters);
             $($crate::entry::define_hooks!($twin $parameters);)?
         })*
     };
 }
 
-pub(crate) use {define_body, define_hooks, hook_table, run_handler};
+pub(crate) use {define_body, define_hooks, hook_table, reroute, run_handler};

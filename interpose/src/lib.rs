@@ -1,7 +1,8 @@
 //! The preloaded library: hooks the CUDA driver and PyTorch, and writes the trace.
 //!
 //! `table` lists the entry points and `lookup` hands them out. Each goes through `call` to its
-//! handler in `hooks`, which writes events to the `session`'s `trace`.
+//! handler in `hooks`, which writes events to the `session`'s `trace`. With the pool on,
+//! `pooling` stands between the handlers and the driver.
 
 mod abi;
 mod call;
@@ -11,6 +12,7 @@ mod hooks;
 mod loader;
 mod lookup;
 mod phases;
+mod pooling;
 mod sampling;
 mod session;
 mod settings;

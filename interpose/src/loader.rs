@@ -120,6 +120,20 @@ pub fn loaded_path(prefix: &str) -> Option<CString> {
     search.1
 }
 
+/// Grows whenever a library is loaded.
+pub fn load_count() -> u64 {
+    unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, count: Address) -> c_int {
+        // SAFETY: the loader passes a valid entry, and `count` is the number below.
+        unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
+        1
+    }
+
+    let mut count = 0u64;
+    // SAFETY: `visit` only reads the first entry, and `count` outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut count).cast()) };
+    count
+}
+
 /// Whether `address` lies in a library whose file name starts with `prefix`.
 pub fn is_in_library(address: Address, prefix: &str) -> bool {
     // SAFETY: `dladdr` takes any address, and on success gives a C string or null.

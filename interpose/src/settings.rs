@@ -2,10 +2,11 @@
 
 use crate::warn;
 use gpumemtrace_capture::format::MIN_SIZE_CAP;
-use gpumemtrace_capture::{Bytes, parse_size};
+use gpumemtrace_capture::{Bytes, parse_duration, parse_size};
 use gpumemtrace_stacks::StackMode;
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub struct Settings {
     /// Relative to the folder that the process started in.
@@ -59,6 +60,14 @@ pub fn size(variable: &str, minimum: u64) -> Option<u64> {
         }
     }
     None
+}
+
+pub fn duration(variable: &str) -> Option<Duration> {
+    let text = text(variable)?;
+    parse_duration(&text).or_else(|| {
+        warn(format_args!("{variable}={text} is not a time such as 500ms or 30s; ignoring it"));
+        None
+    })
 }
 
 /// Without the spaces and carriage returns that an env file can leave. Empty counts as unset.

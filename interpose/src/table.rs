@@ -11,6 +11,7 @@ use crate::hooks::{
     arrays, code, contexts, copies, graphs, managed, memory, streams, virtual_memory,
 };
 use crate::lookup::resolver;
+use crate::pooling::{Memory, bounds, free, ipc, marks, peers, queries};
 use crate::session;
 use gpumemtrace_capture::{CopyFlags, MemoryKind, Op, OverheadCause, Space, SyncScope};
 use std::ffi::c_char;
@@ -28,23 +29,27 @@ hook_table! { |call|
         => resolver::substitute(call(), name, out, version, flags);
 
     // Device and host memory
-    cuMemAlloc_v2 @ 3020 (out: Out, size: u64) => memory::alloc(call, MemoryKind::Device, out, size);
+    cuMemAlloc_v2 @ 3020 (out: Out, size: u64) => memory::alloc_poolable(call, Memory::Device, out, size);
     cuMemAllocPitch_v2 @ 3020 (out: Out, pitch: Out, width: u64, height: u64, element: u32)
         => memory::alloc_pitched(call, out, pitch, width, height);
-    cuMemFree_v2 @ 3020 (address: u64) => memory::free(call, Space::Linear, address);
-    cuMemAllocHost_v2 @ 3020 (out: Out, size: u64) => memory::alloc_host(call, out, size, 0);
-    cuMemHostAlloc @ 2020 (out: Out, size: u64, flags: u32) => memory::alloc_host(call, out, size, flags);
-    cuMemFreeHost @ 2000 (address: u64) => memory::free(call, Space::Linear, address);
+    cuMemFree_v2 @ 3020 (address: u64) => memory::free(call, Space::Linear, address),
+        pool => free::device(call, address);
+    cuMemAllocHost_v2 @ 3020 (out: Out, size: u64) => memory::alloc_poolable(call, Memory::Pinned(0), out, size);
+    cuMemHostAlloc @ 2020 (out: Out, size: u64, flags: u32)
+        => memory::alloc_poolable(call, Memory::Pinned(flags), out, size);
+    cuMemFreeHost @ 2000 (address: u64) => memory::free(call, Space::Linear, address),
+        pool => free::pinned(call, address);
     cuMemHostRegister @ 4000 (address: u64, size: u64, flags: u32) => memory::register(call, address, size, flags);
     cuMemHostRegister_v2 @ 6050 (address: u64, size: u64, flags: u32) => memory::register(call, address, size, flags);
     cuMemHostUnregister @ 4000 (address: u64) => memory::free(call, Space::Registered, address);
 
     // Managed memory
-    cuMemAllocManaged @ 6000 (out: Out, size: u64, flags: u32) => memory::alloc(call, MemoryKind::Managed, out, size);
+    cuMemAllocManaged @ 6000 (out: Out, size: u64, flags: u32)
+        => memory::alloc_poolable(call, Memory::Managed(flags), out, size);
     cuMemAdvise @ 8000 (address: u64, size: u64, advice: u32, device: i32)
-        => managed::advise(call, address, size, advice, Some(device));
+        => managed::advise(call, address, size, advice, Some(device)), pool => marks::advise(call, address);
     cuMemAdvise_v2 @ 12020 (address: u64, size: u64, advice: u32, location: Location)
-        => managed::advise(call, address, size, advice, location.device());
+        => managed::advise(call, address, size, advice, location.device()), pool => marks::advise(call, address);
     cuMemPrefetchAsync / cuMemPrefetchAsync_ptsz @ 8000 (address: u64, size: u64, device: i32, stream: Handle)
         => managed::prefetch(call.on(stream), address, size, Some(device));
     cuMemPrefetchAsync_v2 / cuMemPrefetchAsync_v2_ptsz @ 12020
@@ -65,15 +70,19 @@ hook_table! { |call|
     cuMemAllocFromPoolAsync / cuMemAllocFromPoolAsync_ptsz @ 11020 (out: Out, size: u64, pool: Handle, stream: Handle)
         => memory::alloc_async(call.on(stream), out, size, Some(pool));
     cuMemFreeAsync / cuMemFreeAsync_ptsz @ 11020 (address: u64, stream: Handle)
-        => memory::free(call.on(stream), Space::Linear, address);
+        => memory::free(call.on(stream), Space::Linear, address), pool => free::in_stream_order(call, address, stream);
     cuMemPoolTrimTo @ 11020 (pool: Handle, keep: u64) => memory::trim(call);
     cuMemPoolDestroy @ 11020 (pool: Handle) => memory::destroy_pool(call, pool);
 
     // Memory of other processes and APIs
-    cuIpcGetMemHandle @ 4010 (out: Arg<IpcHandle>, address: u64) => call.run_and_record(Op::Other);
-    cuIpcOpenMemHandle @ 4010 (out: Out, handle: IpcHandle, flags: u32) => memory::import(call, out, None);
-    cuIpcOpenMemHandle_v2 @ 11000 (out: Out, handle: IpcHandle, flags: u32) => memory::import(call, out, None);
-    cuIpcCloseMemHandle @ 4010 (address: u64) => memory::free(call, Space::Linear, address);
+    cuIpcGetMemHandle @ 4010 (out: Arg<IpcHandle>, address: u64) => call.run_and_record(Op::Other),
+        pool => ipc::export(call, out, address);
+    cuIpcOpenMemHandle @ 4010 (out: Out, handle: IpcHandle, flags: u32) => memory::import(call, out, None),
+        always => ipc::open(call, out, handle, flags);
+    cuIpcOpenMemHandle_v2 @ 11000 (out: Out, handle: IpcHandle, flags: u32) => memory::import(call, out, None),
+        always => ipc::open(call, out, handle, flags);
+    cuIpcCloseMemHandle @ 4010 (address: u64) => memory::free(call, Space::Linear, address),
+        always => ipc::close(call, address);
     cuMemPoolImportPointer @ 11020 (out: Out, pool: Handle, data: Opaque) => memory::import(call, out, None);
     cuExternalMemoryGetMappedBuffer @ 10000 (out: Out, external: Handle, offset_and_size: Arg<u64>)
         => memory::import(call, out, Some(offset_and_size.at(1)));
@@ -121,67 +130,88 @@ hook_table! { |call|
 
     // Blocking copies
     cuMemcpy / cuMemcpy_ptds @ 4000 (to: u64, from: u64, bytes: u64)
-        => copies::linear(call, End::Any(from), End::Any(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Any(from), End::Any(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyPeer / cuMemcpyPeer_ptds @ 4000 (to: u64, to_context: Handle, from: u64, from_context: Handle, bytes: u64)
-        => copies::linear(call, End::Peer(from, from_context), End::Peer(to, to_context), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Peer(from, from_context), End::Peer(to, to_context), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyHtoD_v2 / cuMemcpyHtoD_v2_ptds @ 3020 (to: u64, from: u64, bytes: u64)
-        => copies::linear(call, End::Host(from), End::Device(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Host(from), End::Device(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyDtoH_v2 / cuMemcpyDtoH_v2_ptds @ 3020 (to: u64, from: u64, bytes: u64)
-        => copies::linear(call, End::Device(from), End::Host(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Device(from), End::Host(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyDtoD_v2 / cuMemcpyDtoD_v2_ptds @ 3020 (to: u64, from: u64, bytes: u64)
-        => copies::linear(call, End::Device(from), End::Device(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Device(from), End::Device(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyDtoA_v2 / cuMemcpyDtoA_v2_ptds @ 3020 (to: Handle, offset: u64, from: u64, bytes: u64)
-        => copies::linear(call, End::Device(from), End::Array(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Device(from), End::Array(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from], bytes);
     cuMemcpyAtoD_v2 / cuMemcpyAtoD_v2_ptds @ 3020 (to: u64, from: Handle, offset: u64, bytes: u64)
-        => copies::linear(call, End::Array(from), End::Device(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Array(from), End::Device(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [to], bytes);
     cuMemcpyHtoA_v2 / cuMemcpyHtoA_v2_ptds @ 3020 (to: Handle, offset: u64, from: u64, bytes: u64)
-        => copies::linear(call, End::Host(from), End::Array(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Host(from), End::Array(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [from], bytes);
     cuMemcpyAtoH_v2 / cuMemcpyAtoH_v2_ptds @ 3020 (to: u64, from: Handle, offset: u64, bytes: u64)
-        => copies::linear(call, End::Array(from), End::Host(to), bytes, CopyFlags::NONE);
+        => copies::linear(call, End::Array(from), End::Host(to), bytes, CopyFlags::NONE),
+        pool => bounds::linear(call, [to], bytes);
     cuMemcpyAtoA_v2 / cuMemcpyAtoA_v2_ptds @ 3020 (to: Handle, to_offset: u64, from: Handle, offset: u64, bytes: u64)
         => copies::linear(call, End::Array(from), End::Array(to), bytes, CopyFlags::NONE);
-    cuMemcpy2D_v2 / cuMemcpy2D_v2_ptds @ 3020 (copy: Arg<Copy2d>) => copies::planar(call, copy.get(), CopyFlags::NONE);
+    cuMemcpy2D_v2 / cuMemcpy2D_v2_ptds @ 3020 (copy: Arg<Copy2d>) => copies::planar(call, copy.get(), CopyFlags::NONE),
+        pool => bounds::planar(call, copy.get());
     cuMemcpy2DUnaligned_v2 / cuMemcpy2DUnaligned_v2_ptds @ 3020 (copy: Arg<Copy2d>)
-        => copies::planar(call, copy.get(), CopyFlags::NONE);
-    cuMemcpy3D_v2 / cuMemcpy3D_v2_ptds @ 3020 (copy: Arg<Copy3d>) => copies::solid(call, copy.get(), CopyFlags::NONE);
-    cuMemcpy3DPeer / cuMemcpy3DPeer_ptds @ 4000 (copy: Arg<Copy3d>) => copies::solid(call, copy.get(), CopyFlags::NONE);
+        => copies::planar(call, copy.get(), CopyFlags::NONE), pool => bounds::planar(call, copy.get());
+    cuMemcpy3D_v2 / cuMemcpy3D_v2_ptds @ 3020 (copy: Arg<Copy3d>) => copies::solid(call, copy.get(), CopyFlags::NONE),
+        pool => bounds::solid(call, copy.get());
+    cuMemcpy3DPeer / cuMemcpy3DPeer_ptds @ 4000 (copy: Arg<Copy3d>) => copies::solid(call, copy.get(), CopyFlags::NONE),
+        pool => bounds::solid(call, copy.get());
 
     // Asynchronous copies
     cuMemcpyAsync / cuMemcpyAsync_ptsz @ 4000 (to: u64, from: u64, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Any(from), End::Any(to), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Any(from), End::Any(to), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyPeerAsync / cuMemcpyPeerAsync_ptsz @ 4000
         (to: u64, to_context: Handle, from: u64, from_context: Handle, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Peer(from, from_context), End::Peer(to, to_context), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Peer(from, from_context), End::Peer(to, to_context), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyHtoDAsync_v2 / cuMemcpyHtoDAsync_v2_ptsz @ 3020 (to: u64, from: u64, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Host(from), End::Device(to), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Host(from), End::Device(to), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyDtoHAsync_v2 / cuMemcpyDtoHAsync_v2_ptsz @ 3020 (to: u64, from: u64, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Device(from), End::Host(to), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Device(from), End::Host(to), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyDtoDAsync_v2 / cuMemcpyDtoDAsync_v2_ptsz @ 3020 (to: u64, from: u64, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Device(from), End::Device(to), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Device(from), End::Device(to), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [from, to], bytes);
     cuMemcpyHtoAAsync_v2 / cuMemcpyHtoAAsync_v2_ptsz @ 3020 (to: Handle, offset: u64, from: u64, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Host(from), End::Array(to), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Host(from), End::Array(to), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [from], bytes);
     cuMemcpyAtoHAsync_v2 / cuMemcpyAtoHAsync_v2_ptsz @ 3020 (to: u64, from: Handle, offset: u64, bytes: u64, stream: Handle)
-        => copies::linear(call.on(stream), End::Array(from), End::Host(to), bytes, CopyFlags::ASYNC);
+        => copies::linear(call.on(stream), End::Array(from), End::Host(to), bytes, CopyFlags::ASYNC),
+        pool => bounds::linear(call, [to], bytes);
     cuMemcpy2DAsync_v2 / cuMemcpy2DAsync_v2_ptsz @ 3020 (copy: Arg<Copy2d>, stream: Handle)
-        => copies::planar(call.on(stream), copy.get(), CopyFlags::ASYNC);
+        => copies::planar(call.on(stream), copy.get(), CopyFlags::ASYNC), pool => bounds::planar(call, copy.get());
     cuMemcpy3DAsync_v2 / cuMemcpy3DAsync_v2_ptsz @ 3020 (copy: Arg<Copy3d>, stream: Handle)
-        => copies::solid(call.on(stream), copy.get(), CopyFlags::ASYNC);
+        => copies::solid(call.on(stream), copy.get(), CopyFlags::ASYNC), pool => bounds::solid(call, copy.get());
     cuMemcpy3DPeerAsync / cuMemcpy3DPeerAsync_ptsz @ 4000 (copy: Arg<Copy3d>, stream: Handle)
-        => copies::solid(call.on(stream), copy.get(), CopyFlags::ASYNC);
+        => copies::solid(call.on(stream), copy.get(), CopyFlags::ASYNC), pool => bounds::solid(call, copy.get());
     cuMemcpyBatchAsync / cuMemcpyBatchAsync_ptsz @ 12080
         (to: Out, from: Out, sizes: Out, count: usize, attributes: Opaque, firsts: Opaque, attribute_count: usize,
          failed: Opaque, stream: Handle)
-        => copies::batch(call.on(stream), from, to, sizes, count);
+        => copies::batch(call.on(stream), from, to, sizes, count),
+        pool => bounds::batch(call, [from, to], sizes, count);
     cuMemcpyBatchAsync_v2 / cuMemcpyBatchAsync_v2_ptsz @ 13000
         (to: Out, from: Out, sizes: Out, count: usize, attributes: Opaque, firsts: Opaque, attribute_count: usize,
          stream: Handle)
-        => copies::batch(call.on(stream), from, to, sizes, count);
+        => copies::batch(call.on(stream), from, to, sizes, count),
+        pool => bounds::batch(call, [from, to], sizes, count);
     cuMemcpy3DBatchAsync / cuMemcpy3DBatchAsync_ptsz @ 12080
         (count: usize, list: Arg<BatchCopy3d>, failed: Opaque, flags: u64, stream: Handle)
-        => copies::solid_batch(call.on(stream), list, count);
+        => copies::solid_batch(call.on(stream), list, count), pool => bounds::solid_batch(call, list, count);
     cuMemcpy3DBatchAsync_v2 / cuMemcpy3DBatchAsync_v2_ptsz @ 13000
         (count: usize, list: Arg<BatchCopy3d>, flags: u64, stream: Handle)
-        => copies::solid_batch(call.on(stream), list, count);
+        => copies::solid_batch(call.on(stream), list, count), pool => bounds::solid_batch(call, list, count);
 
     // Synchronisation
     cuCtxSynchronize @ 2000 () => call.run_and_record(Op::Sync { scope: SyncScope::Context });
@@ -195,15 +225,18 @@ hook_table! { |call|
     cuCtxCreate_v3 @ 11040 (out: Out, affinity: Opaque, count: i32, flags: u32, device: i32)
         => contexts::create(call, out, device);
     cuCtxCreate_v4 @ 12050 (out: Out, parameters: Opaque, flags: u32, device: i32) => contexts::create(call, out, device);
-    cuCtxDestroy @ 2000 (context: Handle) => contexts::destroy(call, context);
-    cuCtxDestroy_v2 @ 4000 (context: Handle) => contexts::destroy(call, context);
+    cuCtxDestroy @ 2000 (context: Handle) => contexts::destroy(call, context), pool => call.forward_once();
+    cuCtxDestroy_v2 @ 4000 (context: Handle) => contexts::destroy(call, context), pool => call.forward_once();
     cuCtxAttach @ 2000 (out: Out, flags: u32) => contexts::attach(call, out);
-    cuCtxDetach @ 2000 (context: Handle) => contexts::detach(call, context);
+    cuCtxDetach @ 2000 (context: Handle) => contexts::detach(call, context), pool => call.forward_once();
     cuDevicePrimaryCtxRetain @ 7000 (out: Out, device: i32) => contexts::retain_primary(call, out, device);
-    cuDevicePrimaryCtxRelease @ 7000 (device: i32) => contexts::release_primary(call, device);
-    cuDevicePrimaryCtxRelease_v2 @ 11000 (device: i32) => contexts::release_primary(call, device);
-    cuDevicePrimaryCtxReset @ 7000 (device: i32) => contexts::reset_primary(call, device);
-    cuDevicePrimaryCtxReset_v2 @ 11000 (device: i32) => contexts::reset_primary(call, device);
+    cuDevicePrimaryCtxRelease @ 7000 (device: i32) => contexts::release_primary(call, device),
+        pool => call.forward_once();
+    cuDevicePrimaryCtxRelease_v2 @ 11000 (device: i32) => contexts::release_primary(call, device),
+        pool => call.forward_once();
+    cuDevicePrimaryCtxReset @ 7000 (device: i32) => contexts::reset_primary(call, device), pool => call.forward_once();
+    cuDevicePrimaryCtxReset_v2 @ 11000 (device: i32) => contexts::reset_primary(call, device),
+        pool => call.forward_once();
     cuCtxSetLimit @ 3010 (limit: u32, value: u64)
         => call.run_measured(OverheadCause::Limit, Op::SetLimit { limit: limit as u8, value });
 
@@ -220,7 +253,8 @@ hook_table! { |call|
     cuStreamBeginCaptureToGraph / cuStreamBeginCaptureToGraph_ptsz @ 12030
         (stream: Handle, graph: Handle, after: Opaque, edges: Opaque, count: usize, mode: u32)
         => streams::begin_capture(call.on(stream));
-    cuStreamEndCapture / cuStreamEndCapture_ptsz @ 10000 (stream: Handle, out: Out) => streams::end_capture(call.on(stream));
+    cuStreamEndCapture / cuStreamEndCapture_ptsz @ 10000 (stream: Handle, out: Out) => streams::end_capture(call.on(stream)),
+        pool => call.forward_once();
 
     // Modules
     cuModuleLoad @ 2000 (out: Out, path: Opaque) => code::load(call);
@@ -266,4 +300,41 @@ hook_table! { |call|
     cuLaunchGrid @ 2000 (kernel: Handle, width: i32, height: i32) => code::launch(call, Some(kernel));
     cuLaunchGridAsync @ 2000 (kernel: Handle, width: i32, height: i32, stream: Handle)
         => code::launch(call.on(stream), Some(kernel));
+
+    // Calls that only the pool needs to see
+    cuMemGetInfo_v2 @ 3020 (free: Out, total: Out) untraced => call(), pool => queries::memory_info(call, free);
+    cuMemGetAddressRange_v2 @ 3020 (start: Out, size: Out, address: u64) untraced => call(),
+        pool => queries::address_range(call, start, size, address);
+    cuPointerGetAttribute @ 4000 (result: Out, attribute: u32, address: u64) untraced => call(),
+        pool => queries::attribute(call, result, attribute, address);
+    cuPointerGetAttributes @ 7000 (count: u32, attributes: Arg<u32>, results: Arg<Out>, address: u64) untraced => call(),
+        pool => queries::attributes(call, count, attributes, results, address);
+    cuStreamAttachMemAsync / cuStreamAttachMemAsync_ptsz @ 6000 (stream: Handle, address: u64, size: u64, flags: u32)
+        untraced => call(), pool => marks::spoil(call, address);
+    cuCtxEnablePeerAccess @ 4000 (owner: Handle, flags: u32) untraced => call(), pool => peers::change(call, owner, true);
+    cuCtxDisablePeerAccess @ 4000 (owner: Handle) untraced => call(), pool => peers::change(call, owner, false);
+    cuMemsetD8_v2 / cuMemsetD8_v2_ptds @ 3020 (to: u64, value: u8, count: u64)
+        untraced => call(), pool => bounds::fill(call, to, 1, count, (1, 0));
+    cuMemsetD8Async / cuMemsetD8Async_ptsz @ 3020 (to: u64, value: u8, count: u64, stream: Handle)
+        untraced => call(), pool => bounds::fill(call, to, 1, count, (1, 0));
+    cuMemsetD2D8_v2 / cuMemsetD2D8_v2_ptds @ 3020 (to: u64, pitch: u64, value: u8, count: u64, height: u64)
+        untraced => call(), pool => bounds::fill(call, to, 1, count, (height, pitch));
+    cuMemsetD2D8Async / cuMemsetD2D8Async_ptsz @ 3020 (to: u64, pitch: u64, value: u8, count: u64, height: u64, stream: Handle)
+        untraced => call(), pool => bounds::fill(call, to, 1, count, (height, pitch));
+    cuMemsetD16_v2 / cuMemsetD16_v2_ptds @ 3020 (to: u64, value: u16, count: u64)
+        untraced => call(), pool => bounds::fill(call, to, 2, count, (1, 0));
+    cuMemsetD16Async / cuMemsetD16Async_ptsz @ 3020 (to: u64, value: u16, count: u64, stream: Handle)
+        untraced => call(), pool => bounds::fill(call, to, 2, count, (1, 0));
+    cuMemsetD2D16_v2 / cuMemsetD2D16_v2_ptds @ 3020 (to: u64, pitch: u64, value: u16, count: u64, height: u64)
+        untraced => call(), pool => bounds::fill(call, to, 2, count, (height, pitch));
+    cuMemsetD2D16Async / cuMemsetD2D16Async_ptsz @ 3020 (to: u64, pitch: u64, value: u16, count: u64, height: u64, stream: Handle)
+        untraced => call(), pool => bounds::fill(call, to, 2, count, (height, pitch));
+    cuMemsetD32_v2 / cuMemsetD32_v2_ptds @ 3020 (to: u64, value: u32, count: u64)
+        untraced => call(), pool => bounds::fill(call, to, 4, count, (1, 0));
+    cuMemsetD32Async / cuMemsetD32Async_ptsz @ 3020 (to: u64, value: u32, count: u64, stream: Handle)
+        untraced => call(), pool => bounds::fill(call, to, 4, count, (1, 0));
+    cuMemsetD2D32_v2 / cuMemsetD2D32_v2_ptds @ 3020 (to: u64, pitch: u64, value: u32, count: u64, height: u64)
+        untraced => call(), pool => bounds::fill(call, to, 4, count, (height, pitch));
+    cuMemsetD2D32Async / cuMemsetD2D32Async_ptsz @ 3020 (to: u64, pitch: u64, value: u32, count: u64, height: u64, stream: Handle)
+        untraced => call(), pool => bounds::fill(call, to, 4, count, (height, pitch));
 }

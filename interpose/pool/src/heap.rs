@@ -234,8 +234,8 @@ impl<U: Upstream> Heap<U> {
         block.filter(|block| address < block.end()).map_or(Lookup::Vacant, Lookup::Live)
     }
 
-    pub fn mappings(&self) -> Vec<u64> {
-        self.mapped.iter().flat_map(Mapped::mappings).collect()
+    pub fn upstream_and_mappings(&mut self) -> (&mut U, impl Iterator<Item = u64>) {
+        (&mut self.source.upstream, self.mapped.iter().flat_map(Mapped::mappings))
     }
 
     /// Starts afresh after the context has gone, and its whole allocations and fences with it.

@@ -203,10 +203,13 @@ impl<U: Upstream> Pool<U> {
     }
 
     /// Runs `action` on the upstream, and on the addresses of the mapped pages, while neither can change.
-    pub fn with_upstream<T>(&self, action: impl FnOnce(&mut U, &[u64]) -> T) -> T {
+    pub fn with_upstream<T>(
+        &self,
+        action: impl FnOnce(&mut U, &mut dyn Iterator<Item = u64>) -> T,
+    ) -> T {
         let mut heap = self.heap();
-        let mappings = heap.mappings();
-        action(&mut heap.source.upstream, &mappings)
+        let (upstream, mut mappings) = heap.upstream_and_mappings();
+        action(upstream, &mut mappings)
     }
 
     pub fn counters(&self) -> Counters {

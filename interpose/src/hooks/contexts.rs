@@ -3,7 +3,7 @@
 use crate::abi::{Arg, Handle, Status};
 use crate::call::Call;
 use crate::session::{Context, lock};
-use crate::{driver, sampling};
+use crate::{driver, pooling, sampling};
 use gpumemtrace_capture::{Op, OverheadCause, SyncScope};
 
 pub fn create(call: &mut Call, out: Arg<Handle>, device: i32) -> Status {
@@ -80,11 +80,15 @@ pub fn reset_primary(call: &mut Call, device: i32) -> Status {
 
 /// Runs a call that may end `context`; `ended` says afterwards whether it did.
 fn run_ending(call: &mut Call, context: Option<Context>, ended: impl FnOnce() -> bool) -> Status {
+    let paused = pooling::active().map(|pooling| (pooling, pooling.pause()));
     super::memory::run_alloc(call);
     call.set_context(context.unwrap_or_default());
     if !call.succeeded() {
         call.record(Op::ContextDestroy);
     } else if let Some(context) = context.filter(|_| ended()) {
+        if let Some((pooling, _)) = &paused {
+            pooling.context_ended(context);
+        }
         call.session.contexts.end(context);
         call.record(Op::ContextDestroy);
     }

@@ -2,6 +2,7 @@
 
 use crate::abi::{Arg, Handle, Status};
 use crate::call::Call;
+use crate::pooling::{self, Memory};
 use crate::{driver, sampling};
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space};
 
@@ -14,6 +15,17 @@ pub fn alloc(call: &mut Call, kind: MemoryKind, out: Arg<u64>, size: u64) -> Sta
     record_alloc(call, kind, AllocFlags::NONE, out, size)
 }
 
+/// An allocation that our pool may serve.
+pub fn alloc_poolable(call: &mut Call, memory: Memory, out: Arg<u64>, size: u64) -> Status {
+    let pooled = pooling::allocate(call, memory, out, size);
+    if !pooled {
+        run_alloc(call);
+    }
+    let flags =
+        if let Memory::Pinned(flags) = memory { host_flags(flags) } else { AllocFlags::NONE };
+    record_alloc(call, memory.kind(), flags.with(AllocFlags::POOLED, pooled), out, size)
+}
+
 pub fn alloc_pitched(
     call: &mut Call,
     out: Arg<u64>,
@@ -24,11 +36,6 @@ pub fn alloc_pitched(
     run_alloc(call);
     let row = if call.succeeded() { pitch.get() } else { width };
     record_alloc(call, MemoryKind::Pitched, AllocFlags::NONE, out, row.saturating_mul(height))
-}
-
-pub fn alloc_host(call: &mut Call, out: Arg<u64>, size: u64, flags: u32) -> Status {
-    run_alloc(call);
-    record_alloc(call, MemoryKind::Pinned, host_flags(flags), out, size)
 }
 
 pub fn register(call: &mut Call, address: u64, size: u64, flags: u32) -> Status {

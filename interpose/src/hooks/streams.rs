@@ -2,7 +2,7 @@
 
 use crate::abi::{Arg, Status};
 use crate::call::Call;
-use crate::sampling;
+use crate::{pooling, sampling};
 use gpumemtrace_capture::{Op, OverheadCause};
 
 const NON_BLOCKING: u32 = 1;
@@ -26,6 +26,7 @@ pub fn destroy(call: &mut Call) -> Status {
 
 pub fn begin_capture(call: &mut Call) -> Status {
     call.session.captures.open(call.recorded_stream());
+    pooling::active().inspect(|pooling| pooling.make_way_for_capture());
     call.run_and_record(Op::CaptureBegin);
     if !call.succeeded() {
         call.session.captures.close(call.recorded_stream());

@@ -1,7 +1,8 @@
 //! The stream captures that are open. While there is one, we avoid calls that could break it.
 
-use super::lock;
-use crate::abi::Handle;
+use super::{Session, lock};
+use crate::abi::{Handle, LEGACY_STREAM};
+use crate::driver;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
@@ -31,5 +32,12 @@ impl Captures {
             streams.swap_remove(index);
         }
         self.any.store(!streams.is_empty(), SeqCst);
+    }
+}
+
+impl Session {
+    /// Whether work on `stream` goes into a graph. The legacy stream cannot capture.
+    pub fn is_capturing(&self, stream: Handle) -> bool {
+        self.captures.any() && stream > LEGACY_STREAM && driver::is_capturing(stream) == Some(true)
     }
 }

@@ -64,6 +64,18 @@ impl Contexts {
         self.find(|known| known.primary && known.context.device == device && known.alive)
     }
 
+    pub fn handle_of(&self, context: Context) -> Option<Handle> {
+        self.find(|known| known.context == context).map(|(handle, _)| handle)
+    }
+
+    /// The other live contexts that we saw created, and so will see end.
+    pub fn handles_besides(&self, handle: Handle) -> Vec<Handle> {
+        let is_other = |known: &&Known| {
+            known.alive && (known.primary || known.references > 0) && known.handle != handle
+        };
+        lock(&self.known).iter().filter(is_other).map(|known| known.handle).collect()
+    }
+
     fn find(&self, wanted: impl Fn(&Known) -> bool) -> Option<(Handle, Context)> {
         let known = lock(&self.known);
         known.iter().find(|known| wanted(known)).map(|known| (known.handle, known.context))

@@ -4,7 +4,7 @@ use super::{Guard, Session};
 use crate::abi::{DEINITIALIZED, NOT_INITIALIZED, SUCCESS, Status};
 use crate::loader::{self, Address, Cached};
 use crate::lookup::gaps;
-use crate::{driver, sampling, warn};
+use crate::{driver, pooling, sampling, warn};
 use gpumemtrace_capture::Definition;
 use std::ffi::c_int;
 use std::path::PathBuf;
@@ -76,6 +76,7 @@ fn start() -> Option<&'static Session> {
     }
     let folder = STARTING_FOLDER.get().cloned().unwrap_or_default();
     let session: &'static Session = Box::leak(Box::new(Session::new(&folder)));
+    pooling::start(session);
     SESSION.store(std::ptr::from_ref(session).cast_mut(), SeqCst);
     PHASE.store(STARTED, SeqCst);
     if let Some(trace) = session.trace {
@@ -125,11 +126,13 @@ extern "C" fn after_fork_in_parent() {
 extern "C" fn after_fork_in_child() {
     SESSION.store(null_mut(), Relaxed);
     PHASE.store(UNSTARTED, Relaxed);
+    pooling::abandon_after_fork();
 }
 
 /// NVML must not be in use when its destructors run.
 extern "C" fn before_destructors() {
     own_session().inspect(|session| session.sampler.pause());
+    own_session().and(pooling::active()).inspect(|pooling| pooling.before_exit());
 }
 
 extern "C" fn after_destructors(status: c_int, _: Address) {

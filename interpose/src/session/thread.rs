@@ -75,6 +75,11 @@ impl Guard {
     }
 
     #[inline]
+    pub fn is_held() -> bool {
+        LOCAL.with(|local| local.busy.get())
+    }
+
+    #[inline]
     pub fn thread_state(&mut self, session: &'static Session) -> &mut ThreadState {
         // SAFETY: the pointer is null or this thread's own box, and the guard makes this the only
         // reference to it.

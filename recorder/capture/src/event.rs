@@ -200,6 +200,18 @@ operations! {
     Gap = 69 {
         lost: u64 as Number,
     },
+    /// Our pool's counters so far, for one kind of memory on the event's device.
+    PoolSample = 80 {
+        kind: MemoryKind as Trait,
+        allocations: u64 as Number,
+        frees: u64 as Number,
+        /// Allocations that needed the driver.
+        misses: u64 as Number,
+        /// Calls that took, moved or returned memory.
+        driver_calls: u64 as Number,
+        held: u64 as Number,
+        peak_held: u64 as Number,
+    },
 }
 
 impl Op {
@@ -217,6 +229,9 @@ impl Op {
                 | Self::DriverPoolSample { .. }
                 | Self::HostSample { .. }
                 | Self::Gap { .. }
+                | Self::PoolSample { .. }
+                | Self::Alloc { kind: MemoryKind::PoolSlab, .. }
+                | Self::Free { space: Space::PoolSlab, .. }
         )
     }
 }

@@ -22,4 +22,4 @@ pub use dictionary::{Dictionary, MAX_STACK_DEPTH, without_numbers};
 pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
 pub use kinds::*;
 pub use raw::RawEvent;
-pub use size::{Bytes, parse_size};
+pub use size::{Bytes, parse_duration, parse_size};

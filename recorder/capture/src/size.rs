@@ -1,6 +1,7 @@
-//! Sizes as people write and read them.
+//! Sizes and times as people write and read them.
 
 use std::fmt;
+use std::time::Duration;
 
 /// Reads `4096`, `2g`, `2 GiB`, `1.5GB` and the like. Every unit is a power of 1024, as it is for
 /// `nvidia-smi`, Slurm and Docker.
@@ -19,6 +20,20 @@ pub fn parse_size(text: &str) -> Option<u64> {
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
     let divisor = 10u128.checked_pow(u32::try_from(fraction.len()).ok()?)?;
     u64::try_from(digits.checked_mul(scale.into())? / divisor).ok()
+}
+
+/// Reads `500ms`, `30s`, `1.5 min`, `2h` and the like. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let seconds = match unit {
+        "ms" => 1e-3,
+        "" | "s" | "sec" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return None,
+    };
+    Duration::try_from_secs_f64(number.trim_end().parse::<f64>().ok()? * seconds).ok()
 }
 
 /// Shows a size to about three digits, as in `1.46 GiB`. It honours width and alignment.
@@ -58,6 +73,16 @@ mod tests {
         assert_eq!(parse_size("12 bytes"), Some(12));
         for text in ["", "g", "-1g", "2x", "1,5g", "1e9", "1.2.3", "99999999999t"] {
             assert_eq!(parse_size(text), None, "{text:?}");
+        }
+    }
+
+    #[test]
+    fn times_are_read_as_people_type_them() {
+        for text in ["90", "90s", "90 S\r\n", "1.5m", "1.5 min", "90000ms"] {
+            assert_eq!(parse_duration(text), Some(Duration::from_secs(90)), "{text:?}");
+        }
+        for text in ["", "s", "-1s", "inf", "5 parsecs"] {
+            assert_eq!(parse_duration(text), None, "{text:?}");
         }
     }
 

@@ -10,44 +10,52 @@ use proptest::test_runner::RngSeed;
 use std::sync::atomic::AtomicU64;
 
 fn number() -> impl Strategy<Value = u64> {
-    prop_oneof![any::<u64>(), 0..4096u64, (any::<u64>(), 0..64u32).prop_map(|(n, shift)| n << shift)]
+    prop_oneof![
+        any::<u64>(),
+        0..4096u64,
+        (any::<u64>(), 0..64u32).prop_map(|(n, shift)| n << shift)
+    ]
 }
 
 fn op() -> impl Strategy<Value = Op> {
     let (kind, flags) = (MemoryKind::Tensor, AllocFlags::TORCH | AllocFlags::SEGMENT);
-    (0..5, number(), number(), number(), any::<u8>()).prop_map(move |(choice, a, b, c, small)| match choice {
-        0 => Op::Alloc { kind, flags, address: a, size: b },
-        1 => Op::Free { space: Space::Handle, address: a },
-        2 => Op::Overhead { cause: OverheadCause::Code, bytes: a as i64 },
-        3 => Op::ContextDestroy,
-        _ => Op::Copy {
-            source: Side::Host,
-            destination: Side::Array,
-            flags: CopyFlags::ASYNC,
-            source_device: small,
-            destination_device: !small,
-            from: a,
-            to: b,
-            bytes: c,
-            pitch: a ^ c,
-        },
+    (0..5, number(), number(), number(), any::<u8>()).prop_map(move |(choice, a, b, c, small)| {
+        match choice {
+            0 => Op::Alloc { kind, flags, address: a, size: b },
+            1 => Op::Free { space: Space::Handle, address: a },
+            2 => Op::Overhead { cause: OverheadCause::Code, bytes: a as i64 },
+            3 => Op::ContextDestroy,
+            _ => Op::Copy {
+                source: Side::Host,
+                destination: Side::Array,
+                flags: CopyFlags::ASYNC,
+                source_device: small,
+                destination_device: !small,
+                from: a,
+                to: b,
+                bytes: c,
+                pitch: a ^ c,
+            },
+        }
     })
 }
 
 fn event() -> impl Strategy<Value = Event> {
     let ids = (any::<u32>(), any::<u32>(), any::<u32>(), any::<u8>(), 0..4096u16, 0..1000u16);
-    (op(), ids, number(), 0..1u64 << 45, any::<u32>()).prop_map(|(op, ids, stream, time, duration)| Event {
-        time: time * 1000,
-        duration: u64::from(duration) * 100,
-        thread: ThreadId(ids.0),
-        stack: StackId(ids.1),
-        context: ContextId(ids.2),
-        device: ids.3,
-        api: ids.4,
-        status: ids.5,
-        stream,
-        op,
-    })
+    (op(), ids, number(), 0..1u64 << 45, any::<u32>()).prop_map(
+        |(op, ids, stream, time, duration)| Event {
+            time: time * 1000,
+            duration: u64::from(duration) * 100,
+            thread: ThreadId(ids.0),
+            stack: StackId(ids.1),
+            context: ContextId(ids.2),
+            device: ids.3,
+            api: ids.4,
+            status: ids.5,
+            stream,
+            op,
+        },
+    )
 }
 
 fn memory(slots: u64) -> Vec<AtomicU64> {
@@ -107,7 +115,10 @@ proptest! {
 
 #[test]
 fn an_operation_from_a_newer_release_is_passed_over() {
-    let mut newer = RawEvent::from(&Event { op: Op::Map { address: 1, size: 2, handle: 3 }, ..Event::default() });
+    let mut newer = RawEvent::from(&Event {
+        op: Op::Map { address: 1, size: 2, handle: 3 },
+        ..Event::default()
+    });
     newer.shape.tag = 200;
     let known = Event { op: Op::Unmap { address: 512, size: 4 }, ..Event::default() };
     let mut encoder = EventEncoder::default();

@@ -91,10 +91,19 @@ fn physical_memory_lives_until_every_reference_and_mapping_is_gone() {
 
 #[test]
 fn the_spike_of_a_failed_expandable_request_is_no_peak() {
-    let mapped = [by_torch(MemoryKind::Physical, 1, 2048), Op::Map { address: 0x10000, size: 2048, handle: 1 }];
+    let mapped = [
+        by_torch(MemoryKind::Physical, 1, 2048),
+        Op::Map { address: 0x10000, size: 2048, handle: 1 },
+    ];
     let spike = (2..50).map(|handle| by_torch(MemoryKind::Physical, handle, 2048));
     let undone = (2..50).map(|handle| free(Space::Handle, handle));
-    let ledger = after(mapped.into_iter().chain([alloc(MemoryKind::Tensor, 0x10000, 512)]).chain(spike).chain(undone));
+    let ledger = after(
+        mapped
+            .into_iter()
+            .chain([alloc(MemoryKind::Tensor, 0x10000, 512)])
+            .chain(spike)
+            .chain(undone),
+    );
     assert_eq!((ledger.totals().device.peak_bytes, ledger.peak().bytes), (2048, 512));
 }
 
@@ -113,7 +122,8 @@ fn a_context_takes_its_plain_memory_with_it() {
 
 #[test]
 fn a_host_address_is_known_by_the_block_around_it() {
-    let mut ledger = after([alloc(MemoryKind::Registered, 0x1000, 16), alloc(MemoryKind::Managed, 0x2000, 16)]);
+    let mut ledger =
+        after([alloc(MemoryKind::Registered, 0x1000, 16), alloc(MemoryKind::Managed, 0x2000, 16)]);
     let kinds = [0x100f, 0x1010, 0x2008].map(|address| ledger.host_memory(address));
     assert_eq!(kinds, [HostMemory::Pinned, HostMemory::Pageable, HostMemory::Managed]);
     apply(&mut ledger, [free(Space::Registered, 0x1000)]);
@@ -122,8 +132,12 @@ fn a_host_address_is_known_by_the_block_around_it() {
 
 #[test]
 fn a_block_from_before_a_gap_may_have_been_freed() {
-    let ledger =
-        after([alloc(MemoryKind::Device, 0x1000, 1), Op::Gap { lost: 3 }, alloc(MemoryKind::Device, 0x2000, 1)]);
-    let doubtful = |address| ledger.may_have_lost_free(ledger.block(Space::Linear, address).unwrap());
+    let ledger = after([
+        alloc(MemoryKind::Device, 0x1000, 1),
+        Op::Gap { lost: 3 },
+        alloc(MemoryKind::Device, 0x2000, 1),
+    ]);
+    let doubtful =
+        |address| ledger.may_have_lost_free(ledger.block(Space::Linear, address).unwrap());
     assert_eq!((doubtful(0x1000), doubtful(0x2000), ledger.totals().lost_events), (true, false, 3));
 }

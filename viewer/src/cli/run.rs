@@ -6,7 +6,7 @@ use crate::report;
 use crate::text::wants_colour;
 use anyhow::Result;
 use gpumemtrace_capture::format::MIN_SIZE_CAP;
-use gpumemtrace_capture::{Bytes, parse_size};
+use gpumemtrace_capture::{Bytes, parse_duration, parse_size};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -36,6 +36,21 @@ pub struct Arguments {
     /// Whether to write a trace; by default on [GPUMEMTRACE_RECORD]
     #[arg(long, ignore_case = true, value_parser = ["on", "off"])]
     record: Option<String>,
+    /// Serve allocations from a pool; by default off [GPUMEMTRACE_POOL]
+    #[arg(long, ignore_case = true, value_parser = ["off", "on", "vmm"])]
+    pool: Option<String>,
+    /// Whether a pooled free waits for the GPU, as the real one does; by default wait [GPUMEMTRACE_POOL_FREE]
+    #[arg(long, ignore_case = true, value_parser = ["wait", "deferred"])]
+    pool_free: Option<String>,
+    /// What the pool takes at the start, and always keeps; by default 0 [GPUMEMTRACE_POOL_INITIAL]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pool_initial: Option<String>,
+    /// The most that the pool holds; beyond it the driver serves [GPUMEMTRACE_POOL_MAX]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pool_max: Option<String>,
+    /// How long the pool keeps idle memory; by default 5s [GPUMEMTRACE_POOL_IDLE]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    pool_idle: Option<String>,
     /// Leave out the report
     #[arg(short, long)]
     quiet: bool,
@@ -44,11 +59,18 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
+fn size(text: &str) -> Result<String, &'static str> {
+    parse_size(text).map(|_| text.to_owned()).ok_or("write a size such as 500M or 2G")
+}
+
+fn time(text: &str) -> Result<String, &'static str> {
+    parse_duration(text).map(|_| text.to_owned()).ok_or("write a time such as 500ms or 30s")
+}
+
 fn size_cap(text: &str) -> Result<String, String> {
     match parse_size(text) {
-        Some(MIN_SIZE_CAP..) => Ok(text.to_owned()),
-        Some(_) => Err(format!("the smallest cap is {}", Bytes(MIN_SIZE_CAP))),
-        None => Err("write a size such as 500M or 2G".to_owned()),
+        Some(..MIN_SIZE_CAP) => Err(format!("the smallest cap is {}", Bytes(MIN_SIZE_CAP))),
+        _ => Ok(size(text)?),
     }
 }
 
@@ -60,6 +82,11 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
         ("GPUMEMTRACE_STACKS", &arguments.stacks),
         ("GPUMEMTRACE_MAX_SIZE", &arguments.max_size),
         ("GPUMEMTRACE_RECORD", &arguments.record),
+        ("GPUMEMTRACE_POOL", &arguments.pool),
+        ("GPUMEMTRACE_POOL_FREE", &arguments.pool_free),
+        ("GPUMEMTRACE_POOL_INITIAL", &arguments.pool_initial),
+        ("GPUMEMTRACE_POOL_MAX", &arguments.pool_max),
+        ("GPUMEMTRACE_POOL_IDLE", &arguments.pool_idle),
     ];
     command.envs(settings.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
     let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));
