@@ -160,3 +160,30 @@ pub fn graph_memory_reserved(device: u8) -> Option<u64> {
     ));
     if_ok(status, bytes)
 }
+
+/// The offset and size of each of a kernel's parameters. A launch takes either kind of handle.
+pub fn parameters(kernel: Handle) -> Option<Vec<(usize, usize)>> {
+    let describe = |index: usize, of_library: bool| {
+        let (mut offset, mut size) = (0, 0);
+        let status = if of_library {
+            call_driver!(c"cuKernelGetParamInfo"(
+                kernel => Handle, index => usize, &mut offset => *mut usize, &mut size => *mut usize
+            ))
+        } else {
+            call_driver!(c"cuFuncGetParamInfo"(
+                kernel => Handle, index => usize, &mut offset => *mut usize, &mut size => *mut usize
+            ))
+        };
+        status.map(|status| (status == SUCCESS).then_some((offset, size)))
+    };
+    version().filter(|&version| version >= 12040)?;
+    let of_library = describe(0, false)?.is_none();
+    Some((0..8192).map_while(|index| describe(index, of_library).flatten()).collect())
+}
+
+/// The one call here that changes anything.
+pub fn prefetch(address: u64, size: u64, device: u8, stream: Handle) -> Option<Status> {
+    call_driver!(c"cuMemPrefetchAsync"(
+        address => u64, size => u64, device.into() => i32, stream => Handle
+    ))
+}

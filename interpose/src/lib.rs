@@ -13,6 +13,7 @@ mod loader;
 mod lookup;
 mod phases;
 mod pooling;
+mod prefetch;
 mod sampling;
 mod session;
 mod settings;

@@ -19,6 +19,7 @@ use std::ffi::c_char;
 /// A pointer that we pass on without looking at it.
 type Opaque = usize;
 type Out = Arg<u64>;
+type Pointers = Arg<Arg<u64>>;
 
 hook_table! { |call|
     cuInit @ 2000 (flags: u32) untraced => session::start_after(call());
@@ -44,8 +45,7 @@ hook_table! { |call|
     cuMemHostUnregister @ 4000 (address: u64) => memory::free(call, Space::Registered, address);
 
     // Managed memory
-    cuMemAllocManaged @ 6000 (out: Out, size: u64, flags: u32)
-        => memory::alloc_poolable(call, Memory::Managed(flags), out, size);
+    cuMemAllocManaged @ 6000 (out: Out, size: u64, flags: u32) => managed::alloc(call, out, size, flags);
     cuMemAdvise @ 8000 (address: u64, size: u64, advice: u32, device: i32)
         => managed::advise(call, address, size, advice, Some(device)), pool => marks::advise(call, address);
     cuMemAdvise_v2 @ 12020 (address: u64, size: u64, advice: u32, location: Location)
@@ -287,14 +287,14 @@ hook_table! { |call|
     // Launches
     cuLaunchKernel / cuLaunchKernel_ptsz @ 4000
         (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
-         stream: Handle, arguments: Opaque, extra: Opaque)
-        => code::launch(call.on(stream), Some(kernel));
-    cuLaunchKernelEx / cuLaunchKernelEx_ptsz @ 11060 (config: Arg<LaunchConfig>, kernel: Handle, arguments: Opaque, extra: Opaque)
-        => code::launch(call.on(config.get().stream), Some(kernel));
+         stream: Handle, each: Pointers, extra: Pointers)
+        => managed::launch(call.on(stream), kernel, each, extra);
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz @ 11060 (config: Arg<LaunchConfig>, kernel: Handle, each: Pointers, extra: Pointers)
+        => managed::launch(call.on(config.get().stream), kernel, each, extra);
     cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz @ 9000
         (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
-         stream: Handle, arguments: Opaque)
-        => code::launch(call.on(stream), Some(kernel));
+         stream: Handle, each: Pointers)
+        => managed::launch(call.on(stream), kernel, each, Arg::default());
     cuLaunchCooperativeKernelMultiDevice @ 9000 (list: Opaque, count: u32, flags: u32) => code::launch(call, None);
     cuLaunch @ 2000 (kernel: Handle) => code::launch(call, Some(kernel));
     cuLaunchGrid @ 2000 (kernel: Handle, width: i32, height: i32) => code::launch(call, Some(kernel));

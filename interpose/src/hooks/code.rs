@@ -60,6 +60,8 @@ pub fn launch(call: &mut Call, kernel: Option<Handle>) -> Status {
     };
     if !call.succeeded() {
         call.record(Op::Launch);
+    } else if let Some(trace) = call.session.trace {
+        trace.count_launch(call.recorded_stream());
     }
     call.note_overhead(OverheadCause::Launch, bytes)
 }

@@ -1,8 +1,30 @@
-//! Prefetches and advice for managed memory.
+//! Managed memory: its allocation, prefetches and advice, and the launches that may use it.
 
-use crate::abi::{Arg, Location, Status};
+use super::{code, memory};
+use crate::abi::{Arg, Handle, Location, Status};
 use crate::call::Call;
+use crate::pooling::Memory;
+use crate::prefetch::Arguments;
 use gpumemtrace_capture::Op;
+
+pub fn alloc(call: &mut Call, out: Arg<u64>, size: u64, flags: u32) -> Status {
+    const ATTACH_GLOBAL: u32 = 1;
+    memory::alloc_poolable(call, Memory::Managed(flags), out, size);
+    if call.succeeded() && flags == ATTACH_GLOBAL {
+        call.session.prefetcher.adopt(out.get(), size);
+    }
+    call.status
+}
+
+pub fn launch(
+    call: &mut Call,
+    kernel: Handle,
+    each: Arg<Arg<u64>>,
+    extra: Arg<Arg<u64>>,
+) -> Status {
+    call.session.prefetcher.before_launch(call, kernel, Arguments { each, extra });
+    code::launch(call, Some(kernel))
+}
 
 pub fn advise(
     call: &mut Call,
@@ -11,10 +33,12 @@ pub fn advise(
     advice: u32,
     device: Option<i32>,
 ) -> Status {
+    call.session.prefetcher.leave_alone(address, size);
     call.run_and_record(Op::Advise { advice: advice as u8, address, size, target: target(device) })
 }
 
 pub fn prefetch(call: &mut Call, address: u64, size: u64, device: Option<i32>) -> Status {
+    call.session.prefetcher.leave_alone(address, size);
     call.run_and_record(Op::Prefetch { address, size, target: target(device) })
 }
 
@@ -34,7 +58,9 @@ pub fn prefetch_batch(
             place += 1;
         }
         let target = target(places.at(place).device());
-        call.record(Op::Prefetch { address: addresses.at(index), size: sizes.at(index), target });
+        let (address, size) = (addresses.at(index), sizes.at(index));
+        call.session.prefetcher.leave_alone(address, size);
+        call.record(Op::Prefetch { address, size, target });
     }
     call.status
 }

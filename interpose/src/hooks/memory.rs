@@ -79,6 +79,7 @@ pub fn import(call: &mut Call, out: Arg<u64>, size: Option<u64>) -> Status {
 }
 
 pub fn free(call: &mut Call, space: Space, address: u64) -> Status {
+    call.session.prefetcher.leave_alone(address, 1);
     call.run_release(Op::Free { space, address })
 }
 

@@ -13,6 +13,7 @@ pub use lifecycle::{abandon, current, current_or_start, start_after};
 pub use thread::{Guard, ThreadState, spawn};
 
 use crate::hooks::code::FirstUses;
+use crate::prefetch::Prefetcher;
 use crate::sampling::Sampler;
 use crate::settings::Settings;
 use crate::trace::Trace;
@@ -32,6 +33,7 @@ pub struct Session {
     pub captures: Captures,
     pub first_uses: FirstUses,
     pub sampler: Sampler,
+    pub prefetcher: Prefetcher,
 }
 
 impl Session {
@@ -57,6 +59,7 @@ impl Session {
             captures: Captures::default(),
             first_uses: FirstUses::default(),
             sampler: Sampler::default(),
+            prefetcher: Prefetcher::from_environment(),
         }
     }
 }

@@ -32,6 +32,9 @@ pub struct Trace {
     stalled_at: AtomicU64,
     /// Lost events that no `Gap` marks yet.
     unmarked: AtomicU64,
+    /// Launches that no `Launched` counts yet.
+    launches: AtomicU64,
+    last_launch_stream: AtomicU64,
     last_thread_id: AtomicU32,
     finished: AtomicBool,
 }
@@ -50,6 +53,8 @@ impl Trace {
             recorder: OnceLock::new(),
             stalled_at: AtomicU64::new(u64::MAX),
             unmarked: AtomicU64::new(0),
+            launches: AtomicU64::new(0),
+            last_launch_stream: AtomicU64::new(0),
             last_thread_id: AtomicU32::new(0),
             finished: AtomicBool::new(false),
         }));
@@ -88,6 +93,12 @@ impl Trace {
         self.write(&Event { time: self.now(), device, op, ..Event::default() });
     }
 
+    #[inline]
+    pub fn count_launch(&self, stream: u64) {
+        self.last_launch_stream.store(stream, Relaxed);
+        self.launches.fetch_add(1, Relaxed);
+    }
+
     /// Gives an event its place before its call is made.
     #[inline]
     pub fn begin(&self, event: &Event) -> Option<Pending> {
@@ -121,6 +132,11 @@ impl Trace {
     fn append_event(&self, event: &Event, outcome: Option<Outcome>) -> Option<u64> {
         if self.unmarked.load(Relaxed) != 0 {
             self.mark_gap(event.time);
+        }
+        if self.launches.load(Relaxed) != 0 && event.op.can_wait_for_kernels() {
+            let op = Op::Launched { count: self.launches.swap(0, Relaxed) };
+            let (time, stream) = (event.time, self.last_launch_stream.load(Relaxed));
+            self.write(&Event { time, device: event.device, stream, op, ..Event::default() });
         }
         let position = self.append(EventWords::new(&RawEvent::from(event)).as_slice(), outcome);
         if position.is_none() {

@@ -149,6 +149,11 @@ operations! {
     },
     /// A call that only its `api` describes, such as a graph's instantiation or a pool's trim.
     Other = 20,
+    /// Kernels or graphs were launched since the last such event, the latest on its stream. It
+    /// comes before the next call that [can wait for them](Op::can_wait_for_kernels).
+    Launched = 31 {
+        count: u64 as Number,
+    },
     /// The program let go of a tensor that another stream still uses. Its `Free` comes later.
     FreeRequested = 32 {
         address: u64 as Address,
@@ -215,11 +220,21 @@ operations! {
 }
 
 impl Op {
+    /// Whether the call's time may include that of kernels launched before it.
+    #[inline]
+    pub fn can_wait_for_kernels(&self) -> bool {
+        matches!(
+            self,
+            Self::Copy { .. } | Self::Sync { .. } | Self::Free { space: Space::Linear, .. }
+        )
+    }
+
     /// Whether this is a call of the program, not something that we measured or noted.
     pub fn is_call(&self) -> bool {
         !matches!(
             self,
             Self::Unknown
+                | Self::Launched { .. }
                 | Self::PhaseBegin { .. }
                 | Self::PhaseEnd { .. }
                 | Self::Mark { .. }

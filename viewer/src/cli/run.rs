@@ -51,6 +51,9 @@ pub struct Arguments {
     /// How long the pool keeps idle memory; by default 5s [GPUMEMTRACE_POOL_IDLE]
     #[arg(long, value_name = "TIME", value_parser = time)]
     pool_idle: Option<String>,
+    /// Whether to prefetch managed memory before kernels; by default observe [GPUMEMTRACE_MANAGED]
+    #[arg(long, ignore_case = true, value_parser = ["observe", "prefetch"])]
+    managed: Option<String>,
     /// Leave out the report
     #[arg(short, long)]
     quiet: bool,
@@ -87,6 +90,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
         ("GPUMEMTRACE_POOL_INITIAL", &arguments.pool_initial),
         ("GPUMEMTRACE_POOL_MAX", &arguments.pool_max),
         ("GPUMEMTRACE_POOL_IDLE", &arguments.pool_idle),
+        ("GPUMEMTRACE_MANAGED", &arguments.managed),
     ];
     command.envs(settings.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
     let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));
