@@ -53,6 +53,11 @@ class Bench:
         """The variables that record a program into a folder of this name."""
         return {"LD_PRELOAD": self.library, "GPUMEMTRACE_OUTPUT": str(self.folder / name)}
 
+    def pool(self, mode, free="wait"):
+        """The variables that pool a program's allocations, and record nothing."""
+        settings = {"GPUMEMTRACE_RECORD": "off", "GPUMEMTRACE_POOL": mode, "GPUMEMTRACE_POOL_FREE": free}
+        return {"LD_PRELOAD": self.library, **settings}
+
     def run(self, command, env=None):
         words, started = [str(word) for word in command], time.perf_counter()
         with subprocess.Popen(

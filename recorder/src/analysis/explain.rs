@@ -3,6 +3,7 @@
 use super::verdict::Scene;
 use super::{Cause, LeakKind, Verdict};
 use crate::model::{Owner, Purpose, Site, total};
+use crate::simulate::{Hindsight, hindsight};
 use crate::symbols::runtime_call;
 use crate::words::{counted, percent};
 use gpumemtrace_capture::{Bytes, MemoryKind, Op};
@@ -194,10 +195,11 @@ fn fragmentation(scene: &Scene, verdict: &Verdict) -> (String, Sentences) {
     } else if scene.fragmentation.largest_hole() >= failure.requested_bytes {
         format!(
             "{free} is free in the allocator's cache, but the pieces that are large enough belong to \
-             another stream or size class."
+             another stream or size class, or are above max_split_size_mb."
         )
     } else {
-        format!("{free} is free in the allocator's cache, in {pieces}; the largest is {hole}.")
+        let cache = if failure.by_torch() { "the allocator's cache" } else { "gpumemtrace's pool" };
+        format!("{free} is free in {cache}, in {pieces}; the largest is {hole}.")
     };
     let mut advice = Vec::new();
     if room.pending_free_bytes > 0 {
@@ -212,9 +214,22 @@ fn fragmentation(scene: &Scene, verdict: &Verdict) -> (String, Sentences) {
         );
     }
     let is_expandable = scene.memory.segments.iter().any(|segment| segment.is_expandable);
-    if failure.by_torch() && !is_expandable && failure.kind() != Some(MemoryKind::StreamOrdered) {
-        advice.push("Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.".to_owned());
-    }
+    let can_expand =
+        failure.by_torch() && !is_expandable && failure.kind() != Some(MemoryKind::StreamOrdered);
+    let guess = can_expand.then_some("Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.");
+    advice.extend(match hindsight(scene.model.trace(), failure) {
+        Hindsight::Fits(settings) => {
+            vec![format!("In a replay of this run, the request fits with {settings}.")]
+        }
+        Hindsight::NothingFits => {
+            vec!["In a replay of this run, no other allocator setting makes it fit.".to_owned()]
+        }
+        Hindsight::TooLong => {
+            let replay = "`gpumemtrace simulate` replays the run under other allocator settings.";
+            guess.into_iter().chain([replay]).map(str::to_owned).collect()
+        }
+        Hindsight::Unlike => guess.into_iter().map(str::to_owned).collect(),
+    });
     let pinner = verdict.culprits.first().and_then(|it| Some((&it.site, it.pinned_bytes?)));
     if let Some((site, pinned)) = pinner {
         let (blocks, place) = (counted(site.blocks, "block"), site.origin.brief());

@@ -90,6 +90,7 @@ impl DeviceGauge {
 pub(crate) struct Gauges {
     devices: Vec<DeviceGauge>,
     pub host: Option<HostSample>,
+    pub pools: super::pool_use::PoolUses,
 }
 
 impl Gauges {
@@ -139,6 +140,7 @@ impl Gauges {
                 gauge.graph.held = graph.max(gauge.graph.live);
                 gauge.resample(was_current);
             }
+            Op::PoolSample { .. } => self.pools.event(event),
             Op::Overhead { .. } | Op::ContextDestroy => {
                 let contexts = ledger.contexts().values().filter(|it| it.device == event.device);
                 let overhead = contexts.flat_map(|context| context.overhead.values());

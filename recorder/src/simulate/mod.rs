@@ -11,6 +11,7 @@ mod workload;
 use gpumemtrace_pool::{Backing, PAGE};
 use serde::Serialize;
 
+use crate::analysis::Failure;
 use crate::model::Model;
 use crate::trace::Trace;
 use policy::Policy;
@@ -18,6 +19,7 @@ use workload::{Step, Workload};
 
 /// The split limits that are tried, beside the one that the run had.
 const SPLIT_LIMITS_MIB: [u64; 2] = [128, 512];
+const MOST_EVENTS_FOR_A_VERDICT: u64 = 2_000_000;
 /// A setting is comfortable if it leaves this share of the room spare.
 const SPARE_DIVISOR: u64 = 20;
 /// PyTorch may round a request up by this much before it asks the driver.
@@ -76,13 +78,49 @@ impl Simulation {
 
 /// Replays each device's requests on a card of `capacity` bytes, or on what the run had.
 pub fn simulate(model: &Model, capacity: Option<u64>) -> Vec<Simulation> {
-    let failure = model.failures().iter().rfind(|failure| !failure.recovered);
+    let failure = model.fatal_failure().map(|index| &model.failures()[index]);
     let workloads =
         workload::extract(model.trace(), u64::MAX, failure.map(|failure| failure.position));
     workloads
         .iter()
         .map(|(&device, workload)| compare(model.trace(), device, workload, capacity))
         .collect()
+}
+
+/// What a replay up to a failure says of it.
+pub(crate) enum Hindsight {
+    /// The request fits with these settings.
+    Fits(String),
+    NothingFits,
+    /// The replay would keep a report waiting.
+    TooLong,
+    /// The replay does not fail as the run did, so it is no guide.
+    Unlike,
+}
+
+pub(crate) fn hindsight(trace: &Trace, failure: &Failure) -> Hindsight {
+    if failure.position.saturating_sub(trace.positions().start) > MOST_EVENTS_FOR_A_VERDICT {
+        return Hindsight::TooLong;
+    }
+    let workloads = workload::extract(trace, failure.position, Some(failure.position));
+    let Some(workload) = workloads.get(&failure.event.device) else { return Hindsight::Unlike };
+    let (capacity, _, outside) = capacity(workload, 0, None);
+    let room = capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(outside));
+    let fits = |policy: &Policy| policy.run(workload, room).refused.is_none();
+    let recorded = recorded_policy(trace, workload);
+    if fits(&recorded) {
+        return Hindsight::Unlike;
+    }
+    let usable = policies(workload, recorded).into_iter().filter(|&policy| policy != recorded);
+    let mut usable: Vec<_> = usable
+        .filter_map(|policy| Some((policy, policy.settings(workload.has_tensors)?)))
+        .collect();
+    usable.sort_by_key(|(policy, _)| match policy {
+        Policy::Torch { expandable, .. } => u8::from(!expandable),
+        _ => 2,
+    });
+    let found = usable.into_iter().find(|(policy, _)| fits(policy));
+    found.map_or(Hindsight::NothingFits, |(_, settings)| Hindsight::Fits(settings))
 }
 
 fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) -> Simulation {

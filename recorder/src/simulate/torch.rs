@@ -212,9 +212,9 @@ impl<'a> Torch<'a> {
         }
     }
 
-    /// With a split limit, the first answer to a failure is to release just enough blocks above that limit.
+    /// With fixed segments and a split limit, the first answer to a failure is to release just enough blocks above that limit.
     fn release_oversized(&mut self, bin: Bin, size: u64) -> Option<()> {
-        let wanted = size.max(self.max_split);
+        let wanted = (!self.expandable).then_some(size.max(self.max_split))?;
         let enough = self.free_blocks(bin, wanted).next();
         let largest_first = || self.free_blocks(bin, self.max_split).rev().collect();
         let mut released = 0;

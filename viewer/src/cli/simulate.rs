@@ -48,7 +48,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 }
 
 fn process(page: &mut Page, model: &Model, devices: &[Simulation]) {
-    let name = format!("{} (pid {})", model.process().program, model.process().pid);
+    let name = model.name();
     if devices.is_empty() {
         page.section(Tone::Heading, format!("{name}: no device allocations to replay"));
     }

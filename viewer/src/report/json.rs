@@ -51,6 +51,7 @@ fn process(model: &Model) -> Value {
             "tensor": totals.tensor,
         },
         "transfers": Map::from_iter(transfers),
+        "pool": model.pool_use(),
         "damage": Value::from_iter(trace.damage().iter().map(ToString::to_string)),
         "coverage_gaps": trace.dictionary().coverage_gaps,
         "notices": trace.dictionary().notices,

@@ -49,6 +49,7 @@ fn process(page: &mut Page, model: &Model) {
         let peak = Bytes(memory.peak_bytes);
         page.line(Tone::Plain, format!("  {name:<8} peak {peak:>9}, {made}, {freed} freed"));
     }
+    super::pool::section(page, model);
     let dictionary = trace.dictionary();
     let gaps = dictionary.coverage_gaps.iter().map(|name| format!("{name} is not recorded"));
     let lost = (totals.lost_events > 0).then(|| counted(totals.lost_events, "lost event"));
