@@ -43,7 +43,9 @@ pub fn gpumemtrace() -> Command {
 pub fn simulated(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("LD_LIBRARY_PATH", format!("{0}/lib:{0}/nvml", simulation().display()));
-    command.env("PYTHONPATH", simulation().join("site-packages")).env("PYTHONDONTWRITEBYTECODE", "1");
+    command
+        .env("PYTHONPATH", simulation().join("site-packages"))
+        .env("PYTHONDONTWRITEBYTECODE", "1");
     command
 }
 
@@ -105,7 +107,12 @@ pub fn record_any(command: &mut Command) -> Recorded {
 /// Records a command that must succeed.
 pub fn record(command: &mut Command) -> Recorded {
     let recorded = record_any(command);
-    assert!(recorded.output.status.success(), "{command:?}: {}\n{}", recorded.output.status, recorded.stderr());
+    assert!(
+        recorded.output.status.success(),
+        "{command:?}: {}\n{}",
+        recorded.output.status,
+        recorded.stderr()
+    );
     recorded
 }
 
@@ -120,7 +127,8 @@ impl Recorded {
 
     /// Every file that the run left.
     pub fn files(&self) -> Vec<PathBuf> {
-        let mut files: Vec<_> = self.folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+        let mut files: Vec<_> =
+            self.folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
         files.sort();
         files
     }

@@ -52,6 +52,8 @@ pub(crate) struct CallLog {
     /// The position at which there was the most managed memory.
     pub managed_peak: u64,
     most_managed: u64,
+    /// Of the moments after the driver took memory for itself, that with the most held, and how much.
+    pub overhead_peak: (u64, u64),
     tallies: BTreeMap<(Tallied, StackId), Tally>,
     /// For each stack, its first refused free, the position of that, and how many there were.
     pub(super) refused_frees: Vec<(Event, u64, u64)>,
@@ -79,6 +81,12 @@ impl CallLog {
                 let context = self.contexts.iter_mut().find(|known| known.id == event.context);
                 if let Some(context) = context.filter(|_| cause == OverheadCause::Context) {
                     context.bytes = context.bytes.saturating_add_signed(bytes);
+                }
+                let overhead = ledger.contexts().values().flat_map(|it| it.overhead.values());
+                let own = overhead
+                    .fold(ledger.totals().device_bytes(), |a, b| a.saturating_add_signed(*b));
+                if own > self.overhead_peak.1 {
+                    self.overhead_peak = (ledger.position(), own);
                 }
                 self.tally(Tallied::Overhead(cause), event, bytes as u64);
             }
@@ -136,6 +144,17 @@ impl Model {
     fn tallies(&self, of_overhead: bool) -> Vec<Tally> {
         let is_wanted = |tally: &&Tally| matches!(tally.what, Tallied::Overhead(_)) == of_overhead;
         self.calls.tallies.values().filter(is_wanted).copied().collect()
+    }
+}
+
+impl Tallied {
+    /// The name in JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Overhead(cause) => crate::model::overhead_names(cause).0,
+            Self::Prefetch { .. } => "prefetch",
+            Self::Advice { .. } => "advice",
+        }
     }
 }
 

@@ -7,6 +7,8 @@ use std::sync::Arc;
 /// A longer list keeps the first few failures and the latest ones.
 const MAX_FAILURES: usize = 64;
 const FIRST_KEPT: usize = 8;
+/// Handling an error, and even saving a checkpoint, takes fewer allocations than this.
+const SURVIVAL_ALLOCATIONS: u64 = 200;
 
 /// One request that did not fit, however many calls it took to find that out.
 #[derive(Clone, Debug)]
@@ -24,6 +26,7 @@ pub struct Failure {
     /// What was leaking at that moment.
     pub(super) leaks: Arc<[Leak]>,
     stage: Stage,
+    later_allocations: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,6 +45,11 @@ impl Failure {
             Op::Alloc { kind, .. } => Some(kind),
             _ => None,
         }
+    }
+
+    /// Whether the program went on to allocate much more, with or without a retry.
+    pub fn was_survived(&self) -> bool {
+        self.recovered || self.later_allocations >= SURVIVAL_ALLOCATIONS
     }
 
     /// Whether PyTorch's allocator was asking.
@@ -87,6 +95,7 @@ impl FailureLog {
             requested_bytes: size,
             driver_bytes: for_segment.then_some(size),
             recovered: false,
+            later_allocations: 0,
             leaks,
             stage: if for_segment { Stage::InsideTorch } else { Stage::Fresh },
         };
@@ -125,6 +134,7 @@ impl FailureLog {
         };
         let by_torch = flags.contains(AllocFlags::TORCH);
         for failure in self.failures.iter_mut().filter(|failure| !failure.recovered) {
+            failure.later_allocations += u64::from(failure.stage != Stage::InsideTorch);
             let same_thread = failure.event.thread == event.thread;
             let same_kind = failure.kind() == Some(kind);
             if failure.stage == Stage::InsideTorch {

@@ -12,6 +12,7 @@ pub(crate) mod failures;
 mod growth;
 pub(crate) mod leaks;
 pub(crate) mod steps;
+mod suppressions;
 mod verdict;
 
 pub use bad_frees::{BadFree, Mistake};
@@ -20,4 +21,5 @@ pub use death::Death;
 pub use failures::Failure;
 pub use leaks::{Leak, LeakKind, Outlook, Sample};
 pub use steps::Steps;
+pub use suppressions::{Suppressions, Topic};
 pub use verdict::{Cause, Culprit, Room, Verdict};

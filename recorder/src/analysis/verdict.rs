@@ -311,16 +311,7 @@ impl<'a> Scene<'a> {
     }
 
     fn pinners(&self) -> Vec<Culprit> {
-        let (sites, pins) = (self.model.sites(), &self.fragmentation.pins);
-        let mut pinned = rustc_hash::FxHashMap::default();
-        for pin in pins {
-            *pinned.entry(sites.origin_of(&pin.block)).or_insert(0) += pin.pinned_bytes;
-        }
-        let culprit =
-            |site: Site| Culprit { pinned_bytes: pinned.get(&site.origin).copied(), site };
-        let grouped = sites.group(pins.iter().map(|pin| &pin.block));
-        let mut culprits: Vec<Culprit> = grouped.into_iter().map(culprit).collect();
-        culprits.sort_by_key(|culprit| Reverse(culprit.pinned_bytes));
-        culprits
+        let sites = self.fragmentation.pinning_sites(self.model.sites()).into_iter();
+        sites.map(|(site, pinned)| Culprit { site, pinned_bytes: Some(pinned) }).collect()
     }
 }

@@ -1,8 +1,9 @@
 //! How the free space in an allocator's segments is broken up, and which blocks are to blame.
 
-use super::{DeviceMemory, Owner};
+use super::{DeviceMemory, Owner, Site, Sites};
 use gpumemtrace_capture::AllocFlags;
 use gpumemtrace_capture::ledger::Block;
+use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug, Default)]
 pub struct Fragmentation {
@@ -43,6 +44,25 @@ impl Fragmentation {
         let classes = self.holes.chunk_by(|a, b| a.ilog2() == b.ilog2());
         classes.map(|holes| (1 << holes[0].ilog2(), holes.len(), holes.iter().sum())).collect()
     }
+
+    /// The pins by site, each with the bytes that it pins, the most first.
+    pub fn pinning_sites(&self, sites: &Sites) -> Vec<(Site, u64)> {
+        let mut pinned = FxHashMap::default();
+        for pin in &self.pins {
+            *pinned.entry(sites.origin_of(&pin.block)).or_insert(0) += pin.pinned_bytes;
+        }
+        let grouped = sites.group(self.pins.iter().map(|pin| &pin.block)).into_iter();
+        let mut found: Vec<_> = grouped.map(|site| (pinned[&site.origin], site)).collect();
+        found.sort_by_key(|(pinned, _)| std::cmp::Reverse(*pinned));
+        found.into_iter().map(|(pinned, site)| (site, pinned)).collect()
+    }
+
+    fn pin(&mut self, block: &Block, pinned_bytes: u64) {
+        match self.pins.last_mut().filter(|pin| pin.block.serial == block.serial) {
+            Some(pin) => pin.pinned_bytes += pinned_bytes,
+            None => self.pins.push(Pin { block: *block, pinned_bytes }),
+        }
+    }
 }
 
 impl DeviceMemory {
@@ -71,14 +91,5 @@ impl DeviceMemory {
         found.holes.sort_unstable_by(|a, b| b.cmp(a));
         found.pins.sort_by_key(|pin| std::cmp::Reverse(pin.pinned_bytes));
         found
-    }
-}
-
-impl Fragmentation {
-    fn pin(&mut self, block: &Block, pinned_bytes: u64) {
-        match self.pins.last_mut().filter(|pin| pin.block.serial == block.serial) {
-            Some(pin) => pin.pinned_bytes += pinned_bytes,
-            None => self.pins.push(Pin { block: *block, pinned_bytes }),
-        }
     }
 }

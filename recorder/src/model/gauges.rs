@@ -116,6 +116,11 @@ impl Gauges {
         }
     }
 
+    /// What the process holds on all devices, with contexts and code.
+    pub fn own(&self) -> u64 {
+        super::total(self.devices.iter().map(DeviceGauge::own))
+    }
+
     /// Takes in an event that the ledger has taken in.
     #[inline]
     pub fn event(&mut self, event: &Event, ledger: &gpumemtrace_capture::ledger::Ledger) {

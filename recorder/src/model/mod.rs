@@ -50,9 +50,9 @@ use crate::analysis::{Failure, Leak, Steps, Verdict};
 use crate::symbols::Symbols;
 use crate::trace::{Ended, Trace};
 use cursor::Checkpoints;
-use gpumemtrace_capture::MemoryKind;
 use gpumemtrace_capture::definition::Process;
 use gpumemtrace_capture::ledger::Ledger;
+use gpumemtrace_capture::{MemoryKind, ThreadId};
 use std::sync::OnceLock;
 
 /// What all the models of a job may keep for seeking and for their timelines.
@@ -158,6 +158,25 @@ impl Model {
             peak if peak.bytes > 0 => Moment::Position(peak.position),
             _ => Moment::Position(self.calls.managed_peak),
         }
+    }
+
+    /// The moment at which to account for the cards, and what to call it: the peak, or else the
+    /// moment at which the driver had taken the most for itself, if that is more.
+    pub fn fullest_moment(&self) -> (Moment, &'static str) {
+        let (position, own) = self.calls.overhead_peak;
+        let at_peak = || self.cursor(self.peak()).gauges().own();
+        if self.peak_was_dropped() {
+            (Moment::Position(u64::MAX), "the end")
+        } else if own > 0 && own - own / 8 > at_peak() {
+            (Moment::Position(position), "its fullest")
+        } else {
+            (self.peak(), "the peak")
+        }
+    }
+
+    pub fn thread_name(&self, thread: ThreadId) -> Option<&str> {
+        let named = self.trace.dictionary().threads.get(&thread);
+        named.map(|thread| thread.name.as_str()).filter(|name| !name.is_empty())
     }
 
     /// Whether the peak lies among the events that the size cap dropped.

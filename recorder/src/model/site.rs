@@ -1,9 +1,9 @@
 //! Call sites: the stacks that blame the same line of the user's code, taken together.
 
 use super::Purpose;
-use crate::symbols::{Frame, FrameKind, Memo, Role, Symbols, blame};
-use gpumemtrace_capture::StackId;
+use crate::symbols::{Frame, FrameKind, Memo, Role, Symbols, backward_operator, blame};
 use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::{StackId, ThreadId};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -66,6 +66,7 @@ pub struct Site {
     /// The stack that has the most of those bytes.
     pub stack: StackId,
     stack_bytes: u64,
+    pub(crate) thread: ThreadId,
     symbols: Arc<Symbols>,
 }
 
@@ -75,12 +76,27 @@ impl Site {
         self.symbols.stack(self.stack)
     }
 
+    /// Its origin, with the backward operator and the thread where the line only waited.
+    pub fn title(&self) -> String {
+        let waits = self.origin.line.as_ref().is_none_or(|line| line.kind != FrameKind::Python);
+        let frames = if waits { self.frames() } else { Arc::default() };
+        let thread = self.symbols.dictionary().threads.get(&self.thread);
+        let is_waiting = frames.iter().any(|frame| frame.kind == FrameKind::Waiting);
+        let thread = thread.filter(|_| is_waiting).map(|thread| format!("on {}", thread.name));
+        let doer: Vec<&str> =
+            backward_operator(&frames).into_iter().chain(thread.as_deref()).collect();
+        match doer[..] {
+            [] => self.origin.to_string(),
+            _ => format!("{}: {}", self.origin, doer.join(" ")),
+        }
+    }
+
     pub(crate) fn absorb(&mut self, other: Site) {
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.blocks = self.blocks.saturating_add(other.blocks);
         if (other.stack_bytes, self.stack) > (self.stack_bytes, other.stack) {
             (self.stack, self.stack_bytes) = (other.stack, other.stack_bytes);
-            self.symbols = other.symbols;
+            (self.symbols, self.thread) = (other.symbols, other.thread);
         }
     }
 
@@ -203,15 +219,18 @@ impl Sites {
     /// One stack as a site.
     pub fn site(&self, stack: StackId, is_tensor: bool, bytes: u64, blocks: u64) -> Site {
         let (origin, symbols) = (self.origin(stack, is_tensor), self.symbols.clone());
-        Site { origin, bytes, blocks, stack, stack_bytes: bytes, symbols }
+        Site { origin, bytes, blocks, stack, stack_bytes: bytes, thread: ThreadId::NONE, symbols }
     }
 
     /// The blocks by site, largest first.
     pub fn group<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> Vec<Site> {
-        let stacks = by_stack(blocks).into_iter();
-        Site::merge(
-            stacks.map(|((id, tensor), (bytes, count))| self.site(id, tensor, bytes, count)),
-        )
+        let mut threads = FxHashMap::default();
+        let stacks =
+            by_stack(blocks.into_iter().inspect(|it| _ = threads.insert(it.stack, it.thread)));
+        Site::merge(stacks.into_iter().map(|((id, is_tensor), (bytes, count))| Site {
+            thread: threads[&id],
+            ..self.site(id, is_tensor, bytes, count)
+        }))
     }
 }
 

@@ -2,11 +2,14 @@
 
 mod bundle;
 mod demo;
+mod diff;
 mod doctor;
 mod lib_path;
+mod moment;
 mod python_startup;
 mod report;
 mod run;
+mod snapshot;
 mod supervise;
 
 pub use bundle::Bundle;
@@ -34,6 +37,8 @@ struct Arguments {
 enum Command {
     Run(run::Arguments),
     Report(report::Arguments),
+    Snapshot(snapshot::Arguments),
+    Diff(diff::Arguments),
     Demo(demo::Arguments),
     LibPath(lib_path::Arguments),
     Doctor(doctor::Arguments),
@@ -45,6 +50,8 @@ pub fn main(bundle: &Bundle) -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(arguments) => run::run(arguments, bundle),
         Command::Report(arguments) => report::run(arguments),
+        Command::Snapshot(arguments) => snapshot::run(arguments),
+        Command::Diff(arguments) => diff::run(arguments),
         Command::Demo(arguments) => demo::run(arguments, bundle),
         Command::LibPath(arguments) => lib_path::run(arguments, bundle),
         Command::Doctor(arguments) => doctor::run(arguments, bundle),

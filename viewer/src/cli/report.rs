@@ -1,10 +1,15 @@
 //! `gpumemtrace report`.
 
-use crate::report;
+use crate::report::Report;
 use crate::text::wants_colour;
-use anyhow::Result;
-use std::path::PathBuf;
+use anyhow::{Context, Result, anyhow, ensure};
+use gpumemtrace_capture::{Bytes, parse_size};
+use gpumemtrace_recorder::analysis::{LeakKind, Suppressions};
+use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+
+const MAX_SUPPRESSIONS_BYTES: u64 = 1 << 20;
 
 /// Say why memory ran out, who held it at the peak, and what leaked
 #[derive(clap::Args)]
@@ -15,14 +20,93 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Exit with 1 on any of: leak, oom, 'peak>SIZE', late-free, unfreed, bad-free
+    #[arg(long, value_name = "CONDITION", value_delimiter = ',', value_parser = condition)]
+    fail_on: Vec<Condition>,
+    /// Leave out what matches a line of this file, such as leak:cache.py:88 or leak:libnccl*
+    #[arg(long, value_name = "FILE")]
+    suppressions: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+enum Condition {
+    Leak(LeakKind),
+    Oom,
+    BadFree,
+    PeakAbove(u64),
+}
+
+fn condition(text: &str) -> Result<Condition, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    if let Some(size) = text.strip_prefix("peak") {
+        let size = size.trim_start().strip_prefix('>').and_then(parse_size);
+        return size.map(Condition::PeakAbove).ok_or("write 'peak>20G', in quotes for the shell");
+    }
+    match text.replace('_', "-").as_str() {
+        "leak" | "leaks" | "growing" => Ok(Condition::Leak(LeakKind::Growing)),
+        "late-free" | "late-freed" => Ok(Condition::Leak(LeakKind::LateFreed)),
+        "unfreed" => Ok(Condition::Leak(LeakKind::Unfreed)),
+        "oom" => Ok(Condition::Oom),
+        "bad-free" => Ok(Condition::BadFree),
+        _ => Err("the conditions are leak, oom, 'peak>SIZE', late-free, unfreed and bad-free"),
+    }
+}
+
+impl Condition {
+    /// What makes it hold, if it does.
+    fn breach(self, report: &Report) -> Option<String> {
+        match self {
+            Self::Leak(kind) => {
+                let (_, leak) = report.leaks.iter().find(|(_, leak)| leak.kind == kind)?;
+                let what = match kind {
+                    LeakKind::Growing => "is growing",
+                    LeakKind::LateFreed => "is freed late",
+                    LeakKind::Unfreed => "is unfreed at exit",
+                };
+                Some(format!("memory from {} {what}", leak.site.origin.brief()))
+            }
+            Self::Oom => report.has_failure().then(|| "memory ran out".to_owned()),
+            Self::BadFree => {
+                Some(format!("there is a {}", report.bad_frees.first()?.1.mistake.label()))
+            }
+            Self::PeakAbove(limit) => {
+                let peaks = report.job.processes.iter().map(|model| model.ledger().peak().bytes);
+                let peak = peaks.max().filter(|&peak| peak > limit)?;
+                Some(format!("the peak of {} is above {}", Bytes(peak), Bytes(limit)))
+            }
+        }
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let job = super::load(&arguments.paths)?;
-    if arguments.json {
-        super::print(format!("{:#}\n", report::json(&job)))?;
-    } else {
-        super::print(report::text(&job, wants_colour(&std::io::stdout())))?;
+    let mut suppressions = Suppressions::default();
+    for path in &arguments.suppressions {
+        let added =
+            read_text(path).and_then(|text| suppressions.add(&text).map_err(|it| anyhow!(it)));
+        added.with_context(|| path.display().to_string())?;
     }
-    Ok(ExitCode::SUCCESS)
+    let job = super::load(&arguments.paths)?;
+    let report = Report::new(&job, suppressions);
+    super::print(match arguments.json {
+        true => format!("{:#}\n", report.json()),
+        false => report.text(wants_colour(&std::io::stdout())),
+    })?;
+    let breaches: Vec<String> =
+        arguments.fail_on.iter().filter_map(|it| it.breach(&report)).collect();
+    breaches.iter().for_each(|breach| super::warn(&format!("--fail-on: {breach}")));
+    if let Some(error) =
+        job.unreadable.first().filter(|_| !arguments.fail_on.is_empty() && breaches.is_empty())
+    {
+        return Err(anyhow!("--fail-on cannot vouch for the whole job: {error}"));
+    }
+    Ok(ExitCode::from(u8::from(!breaches.is_empty())))
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(MAX_SUPPRESSIONS_BYTES + 1).read_to_end(&mut bytes)?;
+    let limit = Bytes(MAX_SUPPRESSIONS_BYTES);
+    ensure!(bytes.len() as u64 <= limit.0, "a suppressions file may have at most {limit}");
+    ensure!(!bytes.contains(&0), "a suppressions file must be text in UTF-8");
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

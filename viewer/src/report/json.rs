@@ -1,27 +1,39 @@
-//! The report as JSON.
+//! The report as JSON. docs/report.md lists every key.
 
-use gpumemtrace_capture::Direction;
+use super::Report;
+use super::parts::{card_json, extended, memory_name, seconds, site_json, stack_json};
 use gpumemtrace_capture::format::Ending;
-use gpumemtrace_recorder::model::{Job, Model, Site};
-use gpumemtrace_recorder::symbols::Frame;
+use gpumemtrace_capture::{Direction, StackId};
+use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind, Tally};
+use gpumemtrace_recorder::model::{Gpu, Job, Model};
 use serde_json::{Map, Value, json};
 
-pub fn json(job: &Job) -> Value {
-    let models = || job.processes.iter();
-    let ooms = models().flat_map(|model| (0..model.failures().len()).map(|it| failure(model, it)));
-    let leaks = models().flat_map(Model::leaks).map(|found| {
-        let mut leak = site(&found.site);
-        leak["kind"] = json!(found.kind);
-        leak
-    });
-    json!({
-        "schema": 1,
-        "processes": Value::from_iter(models().map(process)),
-        "top_sites": Value::from_iter(job.top_sites().iter().map(site)),
-        "ooms": Value::from_iter(ooms),
-        "leaks": Value::from_iter(leaks),
-        "findings": [],
-    })
+impl Report<'_> {
+    pub fn json(&self) -> Value {
+        let job = self.job;
+        let models = || job.processes.iter();
+        let ooms = models().flat_map(|it| (0..it.failures().len()).map(|index| failure(it, index)));
+        let imbalance = job
+            .imbalance()
+            .map(|(highest, median)| json!({ "highest": highest, "median": median }));
+        json!({
+            "schema": 1,
+            "processes": Value::from_iter(models().map(process)),
+            "top_sites": Value::from_iter(job.top_sites().iter().map(site_json)),
+            "ooms": Value::from_iter(ooms),
+            "leaks": Value::from_iter(self.leaks.iter().map(|(model, it)| leak(model, it))),
+            "bad_frees": Value::from_iter(self.bad_frees.iter().map(|(model, it)| bad_free(model, it))),
+            "findings": [],
+            "gpus": Value::from_iter(job.gpus().iter().map(|it| gpu(job, it))),
+            "imbalance": imbalance,
+            "suppressed": self.suppressed,
+            "unreadable": Value::from_iter(job.unreadable.iter().map(ToString::to_string)),
+        })
+    }
+}
+
+fn stack(model: &Model, id: StackId) -> Value {
+    stack_json(&model.symbols().stack(id))
 }
 
 fn process(model: &Model) -> Value {
@@ -32,18 +44,25 @@ fn process(model: &Model) -> Value {
         Some(Ending::Signalled(signal)) => (None, Some(signal)),
         None => (None, None),
     };
+    let peak = model.ledger().peak();
+    let devices = model.snapshot(model.fullest_moment().0).devices;
+    let steps =
+        model.steps().map(|it| json!({ "count": it.count, "seconds": seconds(it.duration) }));
+    let tallies = |list: Vec<Tally>| Value::from_iter(list.iter().map(|it| tally(model, it)));
     json!({
         "pid": process.pid,
         "program": process.program,
         "host": process.host,
         "rank": process.rank,
         "path": trace.path().to_string_lossy(),
-        "ended": trace.ended(),
+        "ended": model.ended(),
         "exit_status": exit_status,
         "signal": signal,
+        "seconds": seconds(trace.end_time()),
         "events": totals.calls,
         "lost_events": totals.lost_events,
         "dropped_events": trace.positions().start,
+        "omitted_ooms": model.omitted_failures(),
         "memory": {
             "device": totals.device,
             "managed": totals.managed,
@@ -52,35 +71,129 @@ fn process(model: &Model) -> Value {
         },
         "transfers": Map::from_iter(transfers),
         "pool": model.pool_use(),
+        "peak": {
+            "bytes": peak.bytes,
+            "time": seconds(peak.time),
+            "purposes": model.sites().purposes(model.ledger().blocks_at_peak()),
+        },
+        "steps": steps,
+        "cards": Value::from_iter(devices.iter().map(|it| card_json(it.device, &it.card))),
+        "overhead": tallies(model.overheads()),
+        "managed_sites": Value::from_iter(model.managed_sites().iter().map(site_json)),
+        "managed_hints": tallies(model.managed_hints()),
+        "host_memory": model.host_memory(),
         "damage": Value::from_iter(trace.damage().iter().map(ToString::to_string)),
         "coverage_gaps": trace.dictionary().coverage_gaps,
         "notices": trace.dictionary().notices,
     })
 }
 
-fn failure(model: &Model, index: usize) -> Value {
-    let (failure, verdict) = (&model.failures()[index], model.verdict(index));
+fn tally(model: &Model, tally: &Tally) -> Value {
     json!({
-        "pid": model.process().pid,
-        "requested_bytes": failure.requested_bytes,
-        "recovered": failure.recovered,
-        "stack": stack(&model.symbols().stack(failure.event.stack)),
-        "culprits": Value::from_iter(verdict.culprits.iter().map(|it| site(&it.site))),
-        "cause": verdict.cause,
+        "kind": tally.what.key(),
+        "label": tally.what.to_string(),
+        "calls": tally.calls,
+        "bytes": tally.bytes,
+        "time": seconds(tally.first_time),
+        "stack": stack(model, tally.stack),
     })
 }
 
-fn site(site: &Site) -> Value {
-    json!({ "bytes": site.bytes, "blocks": site.blocks, "stack": stack(&site.frames()) })
+fn failure(model: &Model, index: usize) -> Value {
+    let (failure, verdict) = (&model.failures()[index], model.verdict(index));
+    let culprits = verdict.culprits.iter().map(|culprit| {
+        extended(site_json(&culprit.site), json!({ "pinned_bytes": culprit.pinned_bytes }))
+    });
+    let contributing =
+        verdict.contributing.iter().map(|(cause, bytes)| json!({ "cause": cause, "bytes": bytes }));
+    json!({
+        "pid": model.process().pid,
+        "time": seconds(failure.event.time),
+        "device": failure.event.device,
+        "thread": model.thread_name(failure.event.thread),
+        "call": model.trace().dictionary().api(failure.event.api),
+        "requested_bytes": failure.requested_bytes,
+        "recovered": failure.recovered,
+        "survived": failure.was_survived(),
+        "cause": verdict.cause,
+        "contributing": Value::from_iter(contributing),
+        "request": verdict.request,
+        "reasons": verdict.reasons,
+        "advice": verdict.advice,
+        "room": verdict.room,
+        "card": card_json(failure.event.device, &verdict.card),
+        "culprits": Value::from_iter(culprits),
+        "stack": stack(model, failure.event.stack),
+    })
 }
 
-fn stack(frames: &[Frame]) -> Value {
-    Value::from_iter(frames.iter().map(|frame| {
+fn leak(model: &Model, leak: &Leak) -> Value {
+    let common = json!({
+        "kind": leak.kind,
+        "pid": model.process().pid,
+        "memory": memory_name(leak.memory),
+        "device": leak.device,
+    });
+    let common = extended(common, site_json(&leak.site));
+    if leak.kind == LeakKind::Unfreed {
+        return common;
+    }
+    let series = leak.series.iter().map(|sample| json!([seconds(sample.time), sample.bytes]));
+    let behaviour = json!({
+        "steps": leak.steps,
+        "bytes_per_step": leak.bytes_per_step,
+        "advice": leak.advice(model),
+        "series": Value::from_iter(series),
+    });
+    let particular = match leak.kind {
+        LeakKind::LateFreed => {
+            json!({ "bursts": leak.bursts, "free_stack": stack(model, leak.freed_by) })
+        }
+        _ => json!({
+            "bytes_per_second": leak.bytes_per_second,
+            "full_in": leak.is_on_device().then(|| model.outlook(leak.device)),
+        }),
+    };
+    extended(extended(common, behaviour), particular)
+}
+
+fn bad_free(model: &Model, free: &BadFree) -> Value {
+    json!({
+        "kind": free.mistake,
+        "pid": model.process().pid,
+        "address": free.address,
+        "count": free.count,
+        "bytes": free.block.map(|block| block.size),
+        "stack": stack(model, free.stack),
+        "allocation_stack": free.block.map(|block| stack(model, block.stack)),
+        "free_stack": free.released_by.map(|id| stack(model, id)),
+    })
+}
+
+fn gpu(job: &Job, gpu: &Gpu) -> Value {
+    let tenants = gpu.tenants.iter().map(|tenant| {
+        let model = &job.processes[tenant.process];
+        let context = tenant.context.as_ref().map(|context| {
+            json!({
+                "bytes": context.bytes,
+                "stray": tenant.is_stray,
+                "thread": model.thread_name(context.thread),
+                "stack": stack(model, context.stack),
+            })
+        });
         json!({
-            "function": frame.function.as_deref(),
-            "file": frame.file.as_deref(),
-            "line": frame.line,
-            "module": frame.module.as_deref(),
+            "pid": model.process().pid,
+            "rank": model.process().rank,
+            "device": tenant.device,
+            "peak_bytes": tenant.peak_bytes,
+            "context": context,
         })
-    }))
+    });
+    json!({
+        "host": gpu.host,
+        "uuid": gpu.uuid,
+        "name": gpu.name,
+        "total_bytes": gpu.total_bytes,
+        "processes": Value::from_iter(tenants),
+    })
 }

@@ -1,8 +1,62 @@
-//! The report on a job, as text and as JSON.
+//! The report on a job, a snapshot and a difference, as text and as JSON.
 
+mod diagnosis;
+pub mod difference;
+mod job;
 mod json;
+mod memory;
+mod parts;
 mod pool;
+pub mod snapshot;
 mod text;
 
-pub use json::json;
-pub use text::text;
+use gpumemtrace_recorder::analysis::{BadFree, Leak, Suppressions, Topic};
+use gpumemtrace_recorder::model::{Job, Model};
+
+/// A job, and its findings less those that are suppressed.
+pub struct Report<'a> {
+    pub job: &'a Job,
+    /// What grows comes first, and the largest first within each kind.
+    pub leaks: Vec<(&'a Model, Leak)>,
+    pub bad_frees: Vec<(&'a Model, BadFree)>,
+    suppressions: Suppressions,
+    suppressed: usize,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(job: &'a Job, suppressions: Suppressions) -> Self {
+        let (mut leaks, mut bad_frees) = (Vec::new(), Vec::new());
+        for model in &job.processes {
+            leaks.extend(model.leaks().into_iter().map(|leak| (model, leak)));
+            bad_frees.extend(model.bad_frees().into_iter().map(|free| (model, free)));
+        }
+        let found = leaks.len() + bad_frees.len();
+        leaks.retain(|(_, leak)| !suppressions.cover(Topic::Leak, || leak.site.frames()));
+        bad_frees.retain(|(model, free)| {
+            !suppressions.cover(Topic::BadFree, || model.symbols().stack(free.stack))
+        });
+        leaks.sort_by_key(|(_, leak)| (leak.kind, std::cmp::Reverse(leak.site.bytes)));
+        let suppressed = found - leaks.len() - bad_frees.len();
+        Self { job, leaks, bad_frees, suppressions, suppressed }
+    }
+
+    /// Whether a failure was neither retried with success nor suppressed.
+    pub fn has_failure(&self) -> bool {
+        self.job.processes.iter().any(|model| {
+            model.failures().iter().any(|failure| {
+                let stack = || model.symbols().stack(failure.event.stack);
+                !failure.recovered && !self.suppressions.cover(Topic::Failure, stack)
+            })
+        })
+    }
+
+    /// ` in train (rank 3, pid 7)`, where there is more than one process.
+    fn within(&self, model: &Model) -> String {
+        if self.job.processes.len() > 1 { format!(" in {}", model.name()) } else { String::new() }
+    }
+}
+
+/// The whole report, with nothing suppressed.
+pub fn text(job: &Job, colour: bool) -> String {
+    Report::new(job, Suppressions::default()).text(colour)
+}

@@ -1,67 +1,123 @@
-//! The report as text.
+//! The report as text: the diagnosis first, then the evidence, then what is not known.
 
+use super::{Report, job, memory};
 use crate::text::{Page, Tone};
-use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::model::{Job, Model, Site};
+use gpumemtrace_capture::{Bytes, Direction};
+use gpumemtrace_recorder::model::Model;
 use gpumemtrace_recorder::trace::Ended;
 use gpumemtrace_recorder::words::{count, counted, duration};
 
-pub fn text(job: &Job, colour: bool) -> String {
-    let mut page = Page::new(colour);
-    job.processes.iter().for_each(|model| process(&mut page, model));
-    page.into_text()
+const MOST_NOTES: usize = 12;
+
+impl Report<'_> {
+    pub fn text(&self, colour: bool) -> String {
+        let mut page = Page::new(colour);
+        let model = &self.job.processes[self.job.focus()];
+        self.diagnosis(&mut page, model);
+        memory::peak(&mut page, model, &self.within(model));
+        memory::cards(&mut page, model);
+        memory::apart(&mut page, model);
+        self.unfreed(&mut page, model);
+        job::gpus(&mut page, self.job);
+        totals(&mut page, model);
+        super::pool::section(&mut page, model);
+        self.notes(&mut page);
+        page.into_text()
+    }
+
+    fn notes(&self, page: &mut Page) {
+        let mut notes: Vec<(String, Vec<&Model>)> = Vec::new();
+        for model in &self.job.processes {
+            for note in notes_of(model) {
+                match notes.iter_mut().find(|(known, _)| *known == note) {
+                    Some((_, models)) => models.push(model),
+                    None => notes.push((note, vec![model])),
+                }
+            }
+        }
+        let attributed = notes.into_iter().map(|(note, models)| match models[..] {
+            _ if self.job.processes.len() == 1 => note,
+            [one] => format!("{}: {note}", one.name()),
+            _ => format!("{}: {note}", counted(models.len() as u64, "process")),
+        });
+        let unreadable = self.job.unreadable.iter().map(|error| format!("Left out: {error}"));
+        let mut notes: Vec<String> = unreadable.chain(attributed).collect();
+        if notes.len() > MOST_NOTES {
+            let more = notes.split_off(MOST_NOTES - 1).len();
+            notes.push(format!("{more} more notes are in the report with --json."));
+        }
+        if self.suppressed > 0 {
+            notes.push(format!("{} suppressed.", counted(self.suppressed as u64, "finding")));
+        }
+        if !notes.is_empty() {
+            page.section(Tone::Heading, "Notes");
+            notes.iter().for_each(|note| page.paragraph(Tone::Plain, "  - ", note));
+        }
+    }
 }
 
-fn process(page: &mut Page, model: &Model) {
-    let (trace, process, totals) = (model.trace(), model.process(), model.ledger().totals());
-    let ended = match trace.ended() {
-        Ended::Exit => "exited",
-        Ended::Abrupt => "ended abruptly",
-        Ended::Running => "still running",
-    };
-    let (calls, time) = (counted(totals.calls, "call"), duration(trace.end_time()));
-    let name = format!("{} (pid {})", process.program, process.pid);
-    page.section(Tone::Heading, format!("{name}: {calls} in {time}, {ended}"));
-    if model.failures().is_empty() {
-        page.line(Tone::Good, "No out-of-memory failure.");
+fn notes_of(model: &Model) -> Vec<String> {
+    let (trace, dictionary) = (model.trace(), model.trace().dictionary());
+    let mut notes: Vec<String> =
+        trace.damage().iter().map(|damage| format!("The trace is incomplete: {damage}.")).collect();
+    if let lost @ 1.. = model.ledger().totals().lost_events {
+        notes.push(format!(
+            "{} lost: sizes may be too high or too low, and a lost free is never called a leak.",
+            counted(lost, "event")
+        ));
     }
-    for (index, failure) in model.failures().iter().enumerate() {
-        let verdict = model.verdict(index);
-        let outcome = if failure.recovered { " (recovered)" } else { "" };
-        page.line(Tone::Alarm, format!("Out of memory{outcome}: {}", verdict.request));
-        page.line(Tone::Alarm, format!("Cause: {}", verdict.cause.label()));
-        verdict
-            .reasons
-            .iter()
-            .chain(&verdict.advice)
-            .for_each(|it| page.paragraph(Tone::Plain, "  ", it));
+    if let dropped @ 1.. = trace.positions().start {
+        notes.push(format!(
+            "The size cap dropped the first {}. Totals, the peak and live blocks cover the whole \
+             run; steps, leaks and failures cover what is left.",
+            counted(dropped, "event")
+        ));
     }
-    page.section(Tone::Heading, format!("Peak: {} in use", Bytes(model.ledger().peak().bytes)));
-    sites(page, &model.top_sites());
-    for leaks in model.leaks().chunk_by(|a, b| a.kind == b.kind) {
-        page.section(Tone::Heading, format!("{:?}", leaks[0].kind));
-        sites(page, &Vec::from_iter(leaks.iter().map(|leak| leak.site.clone())));
+    if !dictionary.coverage_gaps.is_empty() {
+        notes
+            .push(format!("Calls that are not recorded: {}.", dictionary.coverage_gaps.join(", ")));
     }
-    page.section(Tone::Heading, "Totals");
-    let kinds = [totals.device, totals.tensor, totals.managed, totals.pinned];
-    for (name, memory) in ["device", "tensor", "managed", "pinned"].iter().zip(kinds) {
+    notes.extend(dictionary.notices.iter().cloned());
+    notes
+}
+
+fn totals(page: &mut Page, model: &Model) {
+    let totals = model.ledger().totals();
+    let mut facts = vec![format!(
+        "{} in {}",
+        counted(totals.calls, "call"),
+        duration(model.trace().end_time())
+    )];
+    facts.extend(
+        model.steps().map(|steps| {
+            format!("{} of {}", counted(steps.count, "step"), duration(steps.duration))
+        }),
+    );
+    facts.extend(match (model.death(), model.ended()) {
+        (Some(death), _) => Some(death.how),
+        (_, Ended::Running) => Some("still running".to_owned()),
+        _ => model.process().imported_from.is_none().then(|| "exited".to_owned()),
+    });
+    page.section(Tone::Heading, format!("{}: {}", model.name(), facts.join(", ")));
+    let kinds = [
+        ("device", totals.device),
+        ("tensors", totals.tensor),
+        ("managed", totals.managed),
+        ("pinned", totals.pinned),
+    ];
+    for (name, memory) in kinds.iter().filter(|(_, memory)| memory.allocations > 0) {
         let (made, freed) = (counted(memory.allocations, "allocation"), count(memory.frees));
-        let peak = Bytes(memory.peak_bytes);
-        page.line(Tone::Plain, format!("  {name:<8} peak {peak:>9}, {made}, {freed} freed"));
+        let (peak, live) = (Bytes(memory.peak_bytes), Bytes(memory.live_bytes));
+        let figures = format!("{peak:>9} at most, {live} at the end; {made}, {freed} freed");
+        page.line(Tone::Plain, format!("  {name:<8}{figures}"));
     }
-    super::pool::section(page, model);
-    let dictionary = trace.dictionary();
-    let gaps = dictionary.coverage_gaps.iter().map(|name| format!("{name} is not recorded"));
-    let lost = (totals.lost_events > 0).then(|| counted(totals.lost_events, "lost event"));
-    let damage = trace.damage().into_iter().map(|damage| damage.to_string());
-    for note in damage.chain(lost).chain(gaps).chain(dictionary.notices.iter().cloned()) {
-        page.paragraph(Tone::Faint, "Note: ", note);
-    }
-}
-
-fn sites(page: &mut Page, sites: &[Site]) {
-    for site in sites.iter().take(8) {
-        let (bytes, blocks) = (Bytes(site.bytes), counted(site.blocks, "block"));
-        page.line(Tone::Plain, format!("  {bytes:>9} {blocks:>12}  {}", site.origin));
+    let copies = Direction::ALL.into_iter().filter_map(|direction| {
+        let made = Some(totals.transfers(direction)).filter(|made| made.count > 0)?;
+        let way = direction.key().replace('_', " ");
+        Some(format!("{} {way} in {}", Bytes(made.bytes), counted(made.count, "call")))
+    });
+    let copies: Vec<String> = copies.collect();
+    if !copies.is_empty() {
+        page.paragraph(Tone::Plain, "  copies   ", copies.join("; "));
     }
 }

@@ -1,0 +1,83 @@
+//! `gpumemtrace snapshot`.
+
+use super::moment::When;
+use crate::report::snapshot;
+use crate::text::wants_colour;
+use anyhow::{Context, Result, ensure};
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    #[value(alias = "messagepack")]
+    Msgpack,
+}
+
+/// List every segment and block at one moment, with the holes and what pins them
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A trace, a folder of traces or a PyTorch snapshot [default: the latest run in this folder]
+    path: Option<PathBuf>,
+    /// peak, oom, start, end, step:N, event:N, or a time such as 90s [default: oom, or else peak]
+    #[arg(long, value_name = "MOMENT")]
+    at: Option<When>,
+    /// The process of a job [default: the one that the report is about]
+    #[arg(long)]
+    pid: Option<u32>,
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
+    format: Format,
+    /// The same as --format json
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    /// Write to this file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let format = if arguments.json { Format::Json } else { arguments.format };
+    let is_on_screen = arguments.output.is_none() && io::stdout().is_terminal();
+    ensure!(
+        format != Format::Msgpack || !is_on_screen,
+        "MessagePack is binary: name a file with -o"
+    );
+    let job = super::load(arguments.path.as_slice())?;
+    let model = match arguments.pid {
+        None => &job.processes[job.focus()],
+        Some(pid) => {
+            let found = job.processes.iter().rfind(|model| model.process().pid == pid);
+            found.with_context(|| format!("no trace has pid {pid}: `report --json` lists them"))?
+        }
+    };
+    let usual = match model.fatal_failure() {
+        Some(_) => When::Oom,
+        None if model.peak_was_dropped() => When::End,
+        None => When::Peak,
+    };
+    let taken = model.snapshot(arguments.at.unwrap_or(usual).find(model)?);
+    let bytes = match format {
+        Format::Text => {
+            snapshot::text(model, &taken, is_on_screen && wants_colour(&io::stdout())).into()
+        }
+        Format::Json => format!("{:#}\n", snapshot::data(model, &taken)).into(),
+        Format::Msgpack => rmp_serde::to_vec(&snapshot::data(model, &taken))?,
+    };
+    match arguments.output {
+        None => super::print(bytes)?,
+        Some(path) => {
+            let target = path.canonicalize().ok();
+            let mut inputs = job.processes.iter().map(|it| it.trace().path().canonicalize().ok());
+            ensure!(
+                target.is_none() || !inputs.any(|input| input == target),
+                "{} is the input",
+                path.display()
+            );
+            std::fs::write(&path, bytes)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,78 @@
+//! The text report's account of one process's memory: the peak, the cards, and what stands apart.
+
+use super::parts;
+use crate::text::{Page, Tone};
+use gpumemtrace_capture::{Bytes, OverheadCause};
+use gpumemtrace_recorder::analysis::{Tallied, Tally};
+use gpumemtrace_recorder::model::Model;
+use gpumemtrace_recorder::words::{counted, duration};
+
+const MOST_SITES: usize = 6;
+const MOST_CARDS: usize = 2;
+const MOST_TALLIES: usize = 4;
+/// Below this, the driver's own memory is not worth a line.
+const NOTABLE_OVERHEAD: u64 = 32 << 20;
+
+pub fn peak(page: &mut Page, model: &Model, within: &str) {
+    let peak = model.ledger().peak();
+    if peak.bytes == 0 {
+        return page.section(Tone::Heading, format!("No device memory was allocated{within}."));
+    }
+    let (bytes, time) = (Bytes(peak.bytes), duration(peak.time));
+    page.section(Tone::Heading, format!("Peak{within}: {bytes} in use, after {time}"));
+    parts::sites(page, &model.top_sites(), MOST_SITES);
+    let purposes = model.sites().purposes(model.ledger().blocks_at_peak());
+    if purposes.len() > 1 {
+        let named = purposes.iter().map(|(it, &bytes)| format!("{} {}", it.label(), Bytes(bytes)));
+        page.paragraph(Tone::Plain, "  By purpose: ", named.collect::<Vec<_>>().join(", "));
+    }
+}
+
+pub fn cards(page: &mut Page, model: &Model) {
+    if let Some(index) = model.fatal_failure() {
+        let name = parts::gpu_name(model, model.failures()[index].event.device);
+        parts::card(page, &format!("{name} at the failure"), &model.verdict(index).card);
+    } else {
+        let (moment, when) = model.fullest_moment();
+        let mut devices = model.snapshot(moment).devices;
+        devices.retain(|memory| memory.card.own() > 0);
+        devices.sort_by_key(|memory| std::cmp::Reverse(memory.card.own()));
+        for memory in devices.iter().take(MOST_CARDS) {
+            let name = parts::gpu_name(model, memory.device);
+            parts::card(page, &format!("{name} at {when}"), &memory.card);
+        }
+    }
+    let mut overheads = model.overheads();
+    overheads.retain(|tally| {
+        tally.bytes >= NOTABLE_OVERHEAD && tally.what != Tallied::Overhead(OverheadCause::Context)
+    });
+    if !overheads.is_empty() {
+        page.section(Tone::Heading, "Taken by the driver, with no allocation call");
+        tallies(page, model, &overheads);
+    }
+}
+
+pub fn apart(page: &mut Page, model: &Model) {
+    let most = model.ledger().totals().managed.peak_bytes;
+    if most > 0 {
+        let title = format!("Managed memory: {} at most, counted apart", Bytes(most));
+        page.section(Tone::Heading, title);
+        parts::sites(page, &model.managed_sites(), MOST_TALLIES);
+        tallies(page, model, &model.managed_hints());
+        page.line(
+            Tone::Faint,
+            "  Faults move its pages without any call, so where they lie is not known.",
+        );
+    }
+}
+
+fn tallies(page: &mut Page, model: &Model, tallies: &[Tally]) {
+    for tally in tallies.iter().take(MOST_TALLIES) {
+        let (bytes, calls) = (Bytes(tally.bytes), counted(tally.calls, "call"));
+        let origin = model.sites().origin(tally.stack, false);
+        page.line(Tone::Plain, format!("  {bytes:>9} {calls:>12}  {}: {origin}", tally.what));
+    }
+    if let Some(more @ 1..) = tallies.len().checked_sub(MOST_TALLIES) {
+        page.line(Tone::Plain, format!("  and {more} more, in the report with --json"));
+    }
+}

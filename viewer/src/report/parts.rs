@@ -1,0 +1,143 @@
+//! Pieces that the reports share: sites, stacks and cards, as text and as JSON.
+
+use crate::text::{Page, Tone};
+use gpumemtrace_capture::{Bytes, MemoryKind};
+use gpumemtrace_recorder::model::{Card, Model, Site};
+use gpumemtrace_recorder::symbols::{Folded, Frame, FrameKind, fold};
+use gpumemtrace_recorder::words::{counted, percent};
+use serde_json::{Value, json};
+
+/// Where the text after a size and a count of blocks begins.
+pub const INDENT: &str = "                          ";
+const STACK_LINES: usize = 6;
+
+pub fn row(page: &mut Page, bytes: u64, blocks: u64, text: impl std::fmt::Display) {
+    let blocks = if blocks == 0 { "asked for".to_owned() } else { counted(blocks, "block") };
+    page.line(Tone::Plain, format!("  {:>9} {blocks:>12}  {text}", Bytes(bytes)));
+}
+
+/// The first `limit` sites, and the sum of the rest.
+pub fn sites<'a>(page: &mut Page, sites: impl IntoIterator<Item = &'a Site>, limit: usize) {
+    let sites: Vec<&Site> = sites.into_iter().collect();
+    let shown = if sites.len() == limit + 1 { limit + 1 } else { limit.min(sites.len()) };
+    for site in &sites[..shown] {
+        row(page, site.bytes, site.blocks, site.title());
+    }
+    let rest = &sites[shown..];
+    if !rest.is_empty() {
+        let sum = |of: fn(&Site) -> u64| rest.iter().map(|it| of(it)).fold(0, u64::saturating_add);
+        let label = format!("at {}", counted(rest.len() as u64, "other site"));
+        row(page, sum(|site| site.bytes), sum(|site| site.blocks), label);
+    }
+}
+
+/// The user's frames, innermost first, and what they called.
+pub fn stack(page: &mut Page, indent: &str, frames: &[Frame]) {
+    let folded = fold(frames);
+    let shown = folded.iter().filter_map(|line| match line {
+        Folded::Frame(frame) => Some(frame),
+        Folded::Hidden(_) => None,
+    });
+    for frame in shown.clone().take(STACK_LINES) {
+        page.line(Tone::Faint, format!("{indent}{frame}"));
+    }
+    if let Some(more @ 1..) = shown.count().checked_sub(STACK_LINES) {
+        page.line(Tone::Faint, format!("{indent}and {}", counted(more as u64, "outer frame")));
+    }
+}
+
+/// `GPU 0 (NVIDIA H200)`.
+pub fn gpu_name(model: &Model, device: u8) -> String {
+    match model.trace().dictionary().devices.get(&device).filter(|it| !it.name.is_empty()) {
+        Some(named) => format!("GPU {device} ({})", named.name),
+        None => format!("GPU {device}"),
+    }
+}
+
+pub fn card(page: &mut Page, title: &str, card: &Card) {
+    const BAR: u128 = 24;
+    let figure = match (card.used(), card.total) {
+        (Some(used), Some(total)) => format!("{} of {} used", Bytes(used), Bytes(total)),
+        _ => format!("{} held", Bytes(card.own())),
+    };
+    page.section(Tone::Heading, format!("{title}: {figure}"));
+    let whole = card.used().unwrap_or(0).max(card.own().saturating_add(card.other_processes()));
+    for share in card.shares() {
+        let length = (u128::from(share.bytes) * BAR).div_ceil(whole.max(1).into()).min(BAR);
+        let (bytes, part) = (Bytes(share.bytes), percent(share.bytes, whole));
+        let bar = "#".repeat(length as usize);
+        page.line(Tone::Plain, format!("  {bytes:>9} {part:>4} {bar:<24} {}", share.label));
+    }
+    if let Some(excess @ ..0) = card.remainder().filter(|it| it.unsigned_abs() > whole / 100) {
+        let excess = Bytes(excess.unsigned_abs());
+        page.line(
+            Tone::Faint,
+            format!("  These add up to {excess} more than the driver's figure."),
+        );
+    }
+}
+
+pub fn memory_name(kind: MemoryKind) -> &'static str {
+    match kind {
+        MemoryKind::Tensor => "tensor",
+        MemoryKind::Managed => "managed",
+        kind if kind.is_pinned() => "pinned",
+        kind if kind.is_device() => "device",
+        _ => "imported",
+    }
+}
+
+pub fn card_json(device: u8, card: &Card) -> Value {
+    let others = card.others.as_ref().map(|others| {
+        Value::from_iter(others.iter().map(|(pid, bytes)| json!({ "pid": pid, "bytes": bytes })))
+    });
+    json!({
+        "device": device,
+        "total_bytes": card.total,
+        "used_bytes": card.used(),
+        "process_bytes": card.own_measured,
+        "remainder_bytes": card.remainder(),
+        "parts": card.shares(),
+        "other_processes": others,
+    })
+}
+
+pub fn site_json(site: &Site) -> Value {
+    json!({
+        "bytes": site.bytes,
+        "blocks": site.blocks,
+        "site": site.title(),
+        "library": site.origin.library.as_deref(),
+        "stack": stack_json(&site.frames()),
+    })
+}
+
+pub fn stack_json(frames: &[Frame]) -> Value {
+    Value::from_iter(frames.iter().map(|frame| {
+        let kind = match frame.kind {
+            FrameKind::Python => "python",
+            FrameKind::Waiting => "waiting",
+            FrameKind::Native => "native",
+        };
+        json!({
+            "function": frame.function.as_deref(),
+            "file": frame.file.as_deref(),
+            "line": frame.line,
+            "module": frame.module.as_deref(),
+            "offset": frame.offset,
+            "kind": kind,
+        })
+    }))
+}
+
+/// Adds the keys of one JSON object to another.
+pub fn extended(mut object: Value, more: Value) -> Value {
+    if let (Some(object), Value::Object(more)) = (object.as_object_mut(), more) {
+        object.extend(more);
+    }
+    object
+}
+
+pub fn seconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e9
+}

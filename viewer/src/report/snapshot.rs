@@ -1,0 +1,169 @@
+//! Every segment and block at one moment, as text and as data.
+
+use super::parts::{self, card_json, memory_name, seconds, stack_json};
+use crate::text::{Page, Tone};
+use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::{AllocFlags, Bytes, StackId};
+use gpumemtrace_recorder::model::{DeviceMemory, Model, Owner, Segment, Snapshot};
+use gpumemtrace_recorder::words::{count, counted, duration};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+
+const MOST_SITES: usize = 10;
+
+pub fn text(model: &Model, snapshot: &Snapshot, colour: bool) -> String {
+    let mut page = Page::new(colour);
+    let (time, position) = (duration(snapshot.time), count(snapshot.position));
+    page.section(Tone::Heading, format!("{} after {time}, at event {position}", model.name()));
+    parts::sites(&mut page, &model.sites().group(snapshot.blocks()), MOST_SITES);
+    for memory in &snapshot.devices {
+        parts::card(&mut page, &parts::gpu_name(model, memory.device), &memory.card);
+        holes(&mut page, model, memory);
+    }
+    let line = |block: &Block| {
+        let (address, size) = (block.address, Bytes(block.size));
+        let age = duration(snapshot.time.saturating_sub(block.born));
+        let is_pending = block.flags.contains(AllocFlags::PENDING_FREE);
+        let state = if is_pending { "pending" } else { memory_name(block.kind) };
+        let (stream, origin) = (block.stream, model.sites().origin_of(block));
+        format!("{address:#014x} {size:>9}  {state:<8} age {age:>9}  stream {stream:#x}  {origin}")
+    };
+    for memory in snapshot.devices.iter().filter(|memory| memory.card.reserved() > 0) {
+        page.section(Tone::Heading, format!("Segments and blocks of GPU {}", memory.device));
+        memory.segments.iter().for_each(|segment| list(&mut page, segment, line));
+        memory.unplaced.iter().for_each(|block| page.line(Tone::Plain, line(block)));
+    }
+    if !snapshot.apart.is_empty() {
+        page.section(Tone::Heading, "Managed, pinned and imported memory");
+        snapshot.apart.iter().for_each(|block| page.line(Tone::Plain, line(block)));
+    }
+    page.into_text()
+}
+
+fn holes(page: &mut Page, model: &Model, memory: &DeviceMemory) {
+    let found = memory.fragmentation();
+    if found.pending_free_bytes > 0 {
+        let pending = Bytes(found.pending_free_bytes);
+        page.line(Tone::Plain, format!("  {pending} is freed, and waits for another stream"));
+    }
+    if found.holes.is_empty() {
+        return;
+    }
+    let title = format!(
+        "Free inside segments: {} in {}; the largest is {}; fragmentation {:.2}",
+        Bytes(found.free_bytes),
+        counted(found.holes.len() as u64, "hole"),
+        Bytes(found.largest_hole()),
+        found.ratio()
+    );
+    page.section(Tone::Heading, title);
+    for (least, holes, bytes) in found.histogram() {
+        let (bytes, holes) = (Bytes(bytes), counted(holes as u64, "hole"));
+        page.line(Tone::Plain, format!("  {bytes:>9} {holes:>12}  of {} or more", Bytes(least)));
+    }
+    if !found.pins.is_empty() {
+        let pinned = Bytes(found.free_bytes - found.releasable_bytes);
+        page.section(Tone::Heading, format!("Blocks that pin {pinned} of it"));
+        for (site, pinned) in found.pinning_sites(model.sites()).iter().take(MOST_SITES) {
+            let text = format!("{}, pinning {}", site.origin, Bytes(*pinned));
+            parts::row(page, site.bytes, site.blocks, text);
+        }
+    }
+}
+
+fn list(page: &mut Page, segment: &Segment, line: impl Fn(&Block) -> String) {
+    let owner = match segment.owner {
+        Owner::Direct => {
+            return segment.blocks.iter().for_each(|it| page.line(Tone::Plain, line(it)));
+        }
+        Owner::Torch if segment.is_expandable => "expandable segment",
+        Owner::Torch => "segment",
+        Owner::Graph => "segment of a CUDA graph",
+        Owner::Pool => "slab of the pool",
+    };
+    let (address, size, free) = (segment.address, Bytes(segment.size), Bytes(segment.free_bytes()));
+    page.line(Tone::Heading, format!("{address:#014x} {size:>9}  {owner}, {free} free"));
+    let blocks = segment.blocks.iter().map(|block| (block.address, Tone::Plain, line(block)));
+    let holes = segment.holes().map(|hole| {
+        (hole.address, Tone::Faint, format!("{:#014x} {:>9}  free", hole.address, Bytes(hole.size)))
+    });
+    let mut lines: Vec<_> = blocks.chain(holes).collect();
+    lines.sort_by_key(|(address, ..)| *address);
+    lines.iter().for_each(|(_, tone, text)| page.line(*tone, format!("  {text}")));
+}
+
+/// Blocks refer to their stacks by number, since many share one.
+struct Data<'a> {
+    snapshot: &'a Snapshot,
+    stacks: Vec<StackId>,
+    numbers: BTreeMap<StackId, usize>,
+}
+
+impl Data<'_> {
+    fn stack(&mut self, id: StackId) -> usize {
+        *self.numbers.entry(id).or_insert_with(|| {
+            self.stacks.push(id);
+            self.stacks.len() - 1
+        })
+    }
+
+    fn blocks(&mut self, blocks: &[Block], pinned: &BTreeMap<u64, u64>) -> Value {
+        Value::from_iter(blocks.iter().map(|block| {
+            json!({
+                "address": block.address,
+                "bytes": block.size,
+                "memory": memory_name(block.kind),
+                "age": seconds(self.snapshot.time.saturating_sub(block.born)),
+                "stream": block.stream,
+                "pending_free": block.flags.contains(AllocFlags::PENDING_FREE),
+                "pinned_bytes": pinned.get(&block.serial).unwrap_or(&0),
+                "stack": self.stack(block.stack),
+            })
+        }))
+    }
+
+    fn device(&mut self, memory: &DeviceMemory) -> Value {
+        let found = memory.fragmentation();
+        let pinned = found.pins.iter().map(|pin| (pin.block.serial, pin.pinned_bytes)).collect();
+        let segments = Value::from_iter(memory.segments.iter().map(|segment| {
+            json!({
+                "address": segment.address,
+                "bytes": segment.size,
+                "owner": segment.owner,
+                "expandable": segment.is_expandable,
+                "free_bytes": segment.free_bytes(),
+                "age": seconds(self.snapshot.time.saturating_sub(segment.born)),
+                "stream": segment.stream,
+                "stack": self.stack(segment.stack),
+                "blocks": self.blocks(&segment.blocks, &pinned),
+            })
+        }));
+        json!({
+            "device": memory.device,
+            "card": card_json(memory.device, &memory.card),
+            "free_bytes": found.free_bytes,
+            "releasable_bytes": found.releasable_bytes,
+            "pending_free_bytes": found.pending_free_bytes,
+            "largest_hole_bytes": found.largest_hole(),
+            "fragmentation": found.ratio(),
+            "holes": found.holes,
+            "segments": segments,
+            "unplaced": self.blocks(&memory.unplaced, &pinned),
+        })
+    }
+}
+
+pub fn data(model: &Model, snapshot: &Snapshot) -> Value {
+    let mut data = Data { snapshot, stacks: Vec::new(), numbers: BTreeMap::new() };
+    let devices = Value::from_iter(snapshot.devices.iter().map(|memory| data.device(memory)));
+    let apart = data.blocks(&snapshot.apart, &BTreeMap::new());
+    json!({
+        "schema": 1,
+        "pid": model.process().pid,
+        "time": seconds(snapshot.time),
+        "event": snapshot.position,
+        "devices": devices,
+        "apart": apart,
+        "stacks": Value::from_iter(data.stacks.iter().map(|&id| stack_json(&model.symbols().stack(id)))),
+    })
+}
