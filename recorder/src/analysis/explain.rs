@@ -216,7 +216,7 @@ fn fragmentation(scene: &Scene, verdict: &Verdict) -> (String, Sentences) {
     let is_expandable = scene.memory.segments.iter().any(|segment| segment.is_expandable);
     let can_expand =
         failure.by_torch() && !is_expandable && failure.kind() != Some(MemoryKind::StreamOrdered);
-    let guess = can_expand.then_some("Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.");
+    let guess = can_expand.then_some("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.");
     advice.extend(match hindsight(scene.model.trace(), failure) {
         Hindsight::Fits(settings) => {
             vec![format!("In a replay of this run, the request fits with {settings}.")]
