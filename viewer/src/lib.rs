@@ -5,3 +5,4 @@
 pub mod cli;
 mod report;
 mod text;
+mod tui;

@@ -4,6 +4,7 @@
 use super::cursor::Cursor;
 use super::slots::Slots;
 use super::{Model, Moment, Progress, Purpose};
+use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::{Block, Fate, Observer};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -148,7 +149,8 @@ impl Model {
         for (x, column) in timeline.columns.iter().enumerate() {
             for &(slot, bytes) in column.parts.iter() {
                 let index = *by_slot.entry(slot).or_insert_with(|| {
-                    *by_label.entry(self.label(slot, grouping)).or_insert_with_key(|label| {
+                    let label = self.label(Slots::meaning(slot as usize), grouping);
+                    *by_label.entry(label).or_insert_with_key(|label| {
                         layers.push(Layer { label: label.clone(), bytes: vec![0; width] });
                         layers.len() - 1
                     })
@@ -170,8 +172,7 @@ impl Model {
         layers
     }
 
-    fn label(&self, slot: u32, grouping: Grouping) -> String {
-        let (stack, is_tensor) = Slots::meaning(slot as usize);
+    pub(super) fn label(&self, (stack, is_tensor): (StackId, bool), grouping: Grouping) -> String {
         match (grouping, is_tensor) {
             (Grouping::Site, _) => self.sites.origin(stack, is_tensor).to_string(),
             (Grouping::Category, true) => Purpose::label(self.sites.purpose(stack)).to_owned(),

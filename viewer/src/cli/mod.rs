@@ -11,6 +11,7 @@ mod report;
 mod run;
 mod snapshot;
 mod supervise;
+mod view;
 
 pub use bundle::Bundle;
 mod simulate;
@@ -35,10 +36,11 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Run(run::Arguments),
+    Run(Box<run::Arguments>),
     Report(report::Arguments),
     Snapshot(snapshot::Arguments),
     Diff(diff::Arguments),
+    View(view::Arguments),
     Demo(demo::Arguments),
     LibPath(lib_path::Arguments),
     Doctor(doctor::Arguments),
@@ -48,10 +50,11 @@ enum Command {
 /// Runs the program. Every error exits with 2.
 pub fn main(bundle: &Bundle) -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run(arguments) => run::run(arguments, bundle),
+        Command::Run(arguments) => run::run(*arguments, bundle),
         Command::Report(arguments) => report::run(arguments),
         Command::Snapshot(arguments) => snapshot::run(arguments),
         Command::Diff(arguments) => diff::run(arguments),
+        Command::View(arguments) => view::run(arguments),
         Command::Demo(arguments) => demo::run(arguments, bundle),
         Command::LibPath(arguments) => lib_path::run(arguments, bundle),
         Command::Doctor(arguments) => doctor::run(arguments, bundle),

@@ -1,0 +1,72 @@
+//! The moment at the cursor.
+
+use super::Subject;
+use gpumemtrace_capture::MemoryKind;
+use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_recorder::model::{DeviceMemory, Fragmentation, Moment, Record, Site, Snapshot};
+use std::cell::OnceCell;
+
+/// How many events are kept on either side: enough to fill a screen.
+const CONTEXT: u64 = 150;
+
+pub struct Present {
+    pub snapshot: Snapshot,
+    /// The events around the cursor.
+    pub records: Vec<Record>,
+    device: u8,
+    /// The program has no device memory, so its managed memory stands in.
+    is_managed: bool,
+    sites: OnceCell<Vec<Site>>,
+    fragmentation: OnceCell<Fragmentation>,
+}
+
+impl Present {
+    pub fn at(subject: &Subject, moment: Moment) -> Self {
+        let model = subject.model();
+        let position = match moment {
+            Moment::Position(position) => position.min(model.ledger().position()),
+            Moment::Time(_) => model.cursor(moment).ledger().position(),
+        };
+        let mut cursor = model.cursor(Moment::Position(position.saturating_sub(CONTEXT)));
+        let mut records = Vec::new();
+        while cursor.ledger().position() < position {
+            let Some(record) = cursor.next_record() else { break };
+            records.push(record);
+        }
+        let snapshot = model.snapshot_of(&cursor.state());
+        records.extend((0..CONTEXT).map_while(|_| cursor.next_record()));
+        Self {
+            snapshot,
+            records,
+            device: subject.device,
+            is_managed: model.ledger().peak().bytes == 0,
+            sites: OnceCell::new(),
+            fragmentation: OnceCell::new(),
+        }
+    }
+
+    pub fn position(&self) -> u64 {
+        self.snapshot.position
+    }
+
+    pub fn memory(&self) -> Option<&DeviceMemory> {
+        self.snapshot.device(self.device)
+    }
+
+    /// The blocks in use.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        let managed = self.snapshot.apart.iter().filter(|it| it.kind == MemoryKind::Managed);
+        let on_device = self.memory().into_iter().flat_map(DeviceMemory::blocks);
+        on_device.chain(managed.filter(|_| self.is_managed))
+    }
+
+    /// Who holds them, largest first.
+    pub fn sites(&self, subject: &Subject) -> &[Site] {
+        self.sites.get_or_init(|| subject.model().sites().group(self.blocks()))
+    }
+
+    pub fn fragmentation(&self) -> &Fragmentation {
+        let find = || self.memory().map(DeviceMemory::fragmentation).unwrap_or_default();
+        self.fragmentation.get_or_init(find)
+    }
+}

@@ -1,0 +1,210 @@
+//! What is being looked at: one GPU of one process, with what is known of its whole run.
+
+use super::Task;
+use gpumemtrace_recorder::Error;
+use gpumemtrace_recorder::analysis::{BadFree, Failure, Leak, Outlook};
+use gpumemtrace_recorder::model::{Grouping, Job, Model, Moment, Progress, Span, Timeline};
+use gpumemtrace_recorder::trace::Ended;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// More columns than a terminal has.
+pub const RESOLUTION: usize = 1024;
+pub const GROUPINGS: [Grouping; 3] = [Grouping::Site, Grouping::Category, Grouping::Library];
+
+/// What the user asked to see.
+#[derive(Clone, Default)]
+pub struct Source {
+    pub paths: Vec<PathBuf>,
+    pub follow: bool,
+}
+
+impl Source {
+    /// The least time between two readings of a running job.
+    pub const PAUSE: Duration = Duration::from_secs(1);
+
+    /// Reads the job. The subject is that of `like`, if that is still there.
+    pub fn open(&self, like: Option<&Subject>) -> Task<Result<Subject, Error>> {
+        self.open_after(Duration::ZERO, like)
+    }
+
+    pub fn open_later(&self) -> Task<Result<Subject, Error>> {
+        self.open_after(Self::PAUSE, None)
+    }
+
+    fn open_after(&self, delay: Duration, like: Option<&Subject>) -> Task<Result<Subject, Error>> {
+        let paths = self.paths.clone();
+        let like = like.map(|it| (it.model().trace().path().to_owned(), it.device, it.by_events));
+        Task::spawn(move |progress| {
+            std::thread::sleep(delay);
+            let job = match Job::open(&paths, progress) {
+                Ok(job) => Arc::new(job),
+                Err(error) => return Some(Err(error)),
+            };
+            let same = like.and_then(|(path, device, by_events)| {
+                let process = job.processes.iter().position(|it| it.trace().path() == path)?;
+                let has_device = job.processes[process].devices().contains(&device);
+                has_device.then_some((process, device, by_events))
+            });
+            let (process, device, by_events) = same.unwrap_or_else(|| {
+                let process = job.focus();
+                (process, job.processes[process].main_device(), false)
+            });
+            Subject::new(job, process, device, by_events, progress).map(Ok)
+        })
+    }
+}
+
+pub struct Subject {
+    pub job: Arc<Job>,
+    pub process: usize,
+    pub device: u8,
+    /// Whether the user chose an axis of events. A trace without times has one anyway.
+    pub by_events: bool,
+    pub whole: Timeline,
+    /// The position of the peak.
+    pub peak: u64,
+    /// For each of [`GROUPINGS`], its parts, the largest first.
+    rankings: [Vec<Part>; 3],
+}
+
+pub struct Part {
+    pub label: String,
+    /// Its mean level as a share of its highest.
+    pub steadiness: f64,
+}
+
+impl Subject {
+    /// This may replay the trace and read binaries. `None` if cancelled.
+    pub fn new(
+        job: Arc<Job>,
+        process: usize,
+        device: u8,
+        by_events: bool,
+        progress: &Progress,
+    ) -> Option<Self> {
+        let model = &job.processes[process];
+        let only = (model.devices().len() > 1).then_some(device);
+        let whole = match (by_events, only) {
+            (false, None) => model.timeline().clone(),
+            (false, _) => {
+                model.timeline_of(model.timeline().span.clone(), RESOLUTION, only, progress)?
+            }
+            (true, _) => {
+                let span = Span::Events(model.trace().positions());
+                model.timeline_of(span, RESOLUTION, only, progress)?
+            }
+        };
+        let peak = match (only, model.peak()) {
+            (None, Moment::Position(position)) => position,
+            _ => squeezed(&whole, 1).columns[0].position,
+        };
+        let coarse = squeezed(&whole, RESOLUTION / 4);
+        let mut rankings = GROUPINGS.map(|grouping| rank(model, &coarse, grouping));
+        let culprit = model.fatal_failure().and_then(|it| model.verdict(it).culprits.first());
+        if let Some(label) = culprit.map(|culprit| culprit.site.origin.to_string()) {
+            rankings[0].sort_by_key(|part| part.label != label);
+        }
+        Some(Self { job, process, device, by_events, whole, peak, rankings })
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.job.processes[self.process]
+    }
+
+    /// The device, where it must be told from others.
+    pub fn only_device(&self) -> Option<u8> {
+        (self.model().devices().len() > 1).then_some(self.device)
+    }
+
+    pub fn ranking(&self, grouping: Grouping) -> &[Part] {
+        &self.rankings[GROUPINGS.iter().position(|it| *it == grouping).unwrap_or(0)]
+    }
+
+    /// The whole axis.
+    pub fn range(&self) -> Range<u64> {
+        self.whole.span.range().clone()
+    }
+
+    pub fn has_time_axis(&self) -> bool {
+        matches!(self.whole.span, Span::Time(_))
+    }
+
+    pub fn span(&self, range: Range<u64>) -> Span {
+        if self.has_time_axis() { Span::Time(range) } else { Span::Events(range) }
+    }
+
+    /// Where on the axis the moment after `position` events lies.
+    pub fn coordinate(&self, position: u64, time: u64) -> u64 {
+        if self.has_time_axis() { time } else { position.saturating_sub(1) }
+    }
+
+    /// The failures on this device, with their indices.
+    pub fn failures(&self) -> impl DoubleEndedIterator<Item = (usize, &Failure)> + Clone {
+        let failures = self.model().failures().iter().enumerate();
+        failures.filter(|(_, failure)| failure.event.device == self.device)
+    }
+
+    pub fn fatal_failure(&self) -> Option<(usize, &Failure)> {
+        self.failures().rfind(|(_, failure)| !failure.recovered)
+    }
+
+    /// Every process with each of its devices.
+    pub fn siblings(&self) -> Vec<(usize, u8)> {
+        let processes = self.job.processes.iter().enumerate();
+        let pairs = processes.flat_map(|(index, it)| it.devices().iter().map(move |&d| (index, d)));
+        pairs.collect()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.job.processes.iter().any(|model| model.ended() == Ended::Running)
+    }
+}
+
+/// A timeline in another number of columns, each of which keeps its highest moment.
+pub fn squeezed(timeline: &Timeline, columns: usize) -> Timeline {
+    // By column, not by coordinate: rounding those would shift a short span of events.
+    let all = 0..timeline.columns.len() as u64;
+    let by_column = Timeline { span: Span::Events(all.clone()), columns: timeline.columns.clone() };
+    let fine = by_column.resampled(all, columns);
+    Timeline { span: timeline.span.clone(), columns: fine.columns }
+}
+
+fn rank(model: &Model, timeline: &Timeline, grouping: Grouping) -> Vec<Part> {
+    let layers = model.layers(timeline, grouping, usize::MAX).into_iter();
+    let parts = layers.filter(|layer| layer.label != "other").map(|layer| {
+        let levels = || layer.bytes.iter().map(|&bytes| bytes as f64);
+        let steadiness = levels().sum::<f64>() / levels().fold(1.0, f64::max);
+        Part { steadiness: steadiness / layer.bytes.len() as f64, label: layer.label }
+    });
+    parts.collect()
+}
+
+/// What takes another pass over the trace, and so comes after the first screen.
+#[derive(Default)]
+pub struct Findings {
+    /// The position and time at which each step begins.
+    pub steps: Vec<(u64, u64)>,
+    pub bad_frees: Vec<BadFree>,
+}
+
+impl Findings {
+    pub fn of(model: &Model) -> Self {
+        Self { steps: model.step_starts().to_vec(), bad_frees: model.bad_frees() }
+    }
+}
+
+/// What the model says of leaks.
+pub struct Leaks {
+    pub list: Vec<Leak>,
+    pub outlook: Option<Outlook>,
+}
+
+impl Leaks {
+    pub fn of(subject: &Subject) -> Self {
+        let model = subject.model();
+        Self { list: model.leaks(), outlook: model.outlook(subject.device) }
+    }
+}

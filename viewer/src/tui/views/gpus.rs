@@ -1,0 +1,149 @@
+//! The job's processes, by the physical GPU that they use.
+
+use super::{Page, filter_note, nothing};
+use crate::tui::canvas::{Canvas, split_top, with_details, wrap};
+use crate::tui::command::Command;
+use crate::tui::state::{App, squeezed};
+use crate::tui::theme::Theme;
+use crate::tui::widgets::{list, meter, sparkline};
+use gpumemtrace_capture::Bytes;
+use gpumemtrace_recorder::analysis::LeakKind;
+use gpumemtrace_recorder::model::{Gpu, Model, Tenant};
+use gpumemtrace_recorder::trace::Ended;
+use gpumemtrace_recorder::words::{counted, duration};
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+use ratatui::text::{Line, Span};
+
+pub const PAGE: Page = Page {
+    title: "GPUs",
+    draw,
+    hints: &[("↑↓", "row"), ("Enter", "look at it"), ("/", "filter"), ("←→", "time")],
+};
+
+fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
+    let (theme, job) = (canvas.theme, &app.subject.job);
+    let gpus = job.gpus();
+    let tenants = gpus.iter().enumerate();
+    let mut rows: Vec<_> =
+        tenants.flat_map(|(nth, gpu)| gpu.tenants.iter().map(move |it| (nth, gpu, it))).collect();
+    let highest = rows.iter().map(|(.., tenant)| tenant.peak_bytes).max().unwrap_or(0);
+    rows.retain(|(_, gpu, tenant)| {
+        let model = &job.processes[tenant.process];
+        app.filter.has_words_in(&format!(
+            "{} {} {}",
+            gpu.host,
+            model.name(),
+            status(theme, model, tenant)
+        ))
+    });
+    let (area, aside) =
+        with_details(area, area.height.saturating_sub(rows.len().min(99) as u16 + 3).max(8));
+    let title = format!(
+        "{} on {}",
+        counted(job.processes.len() as u64, "process"),
+        counted(gpus.len() as u64, "GPU")
+    );
+    let inner = canvas.panel(area, title, &filter_note(app));
+    let (head, inner) = split_top(inner, u16::from(inner.height > 1));
+    let width = (usize::from(inner.width).saturating_sub(56) / 2).clamp(6, 24);
+    let heading = format!(
+        "  {:<14} {:<11} {:>8} {:<width$} {:<width$} state",
+        "host and card", "process", "peak", "of card", "in use"
+    );
+    canvas.write(head, Line::styled(heading, theme.faint()));
+    let line = |index: usize| {
+        let (nth, gpu, tenant) = rows[index];
+        let (model, subject) = (&job.processes[tenant.process], &app.subject);
+        let is_watched = (tenant.process, tenant.device) == (subject.process, subject.device);
+        let card = match index.checked_sub(1).is_some_and(|above| rows[above].0 == nth) {
+            true => String::new(),
+            false => format!(
+                "{:.11} #{}",
+                gpu.host,
+                gpus[..nth].iter().filter(|it| it.host == gpu.host).count()
+            ),
+        };
+        let process = model.process();
+        let who = process.rank.map_or(format!("pid {}", process.pid), |it| format!("rank {it}"));
+        let mark = if is_watched { '▶' } else { ' ' };
+        let mut line =
+            Line::from(format!("{mark} {card:<14} {who:<11} {:>8} ", Bytes(tenant.peak_bytes)));
+        line.extend(meter(
+            theme,
+            tenant.peak_bytes,
+            gpu.total_bytes.unwrap_or(highest),
+            width,
+            theme.accent(),
+        ));
+        let levels = squeezed(model.timeline(), width).columns.into_iter().map(|it| it.in_use);
+        let top = highest.max(model.ledger().peak().bytes);
+        let history = if tenant.is_stray { String::new() } else { sparkline(levels, top) };
+        line.extend([
+            Span::styled(format!(" {history:<width$} "), theme.series(0)),
+            status(theme, model, tenant),
+        ]);
+        line
+    };
+    let watch = |index: usize| Some(Command::Watch(rows[index].2.process, rows[index].2.device));
+    match list::draw(canvas, inner, (rows.len(), app.selection()), line, watch) {
+        Some(chosen) => details(canvas, aside, app, rows[chosen].1, rows[chosen].2),
+        None => canvas.excuse(inner, nothing(app, "No process used a GPU.")),
+    }
+}
+
+fn status(theme: Theme, model: &Model, tenant: &Tenant) -> Span<'static> {
+    let failed =
+        model.failures().iter().any(|it| !it.recovered && it.event.device == tenant.device);
+    let (text, style) = match model.ended() {
+        _ if failed => ("✗ out of memory", theme.alarm()),
+        _ if tenant.is_stray => ("! stray context", theme.warning()),
+        _ if model.death().is_some() => ("✗ died", theme.alarm()),
+        _ if model.leaks().iter().any(|it| it.kind == LeakKind::Growing) => {
+            ("! growing", theme.warning())
+        }
+        Ended::Running => ("running", theme.good()),
+        _ => ("ended", theme.faint()),
+    };
+    Span::styled(text, style)
+}
+
+fn details(canvas: &mut Canvas, area: Rect, app: &App, gpu: &Gpu, tenant: &Tenant) {
+    let (theme, job) = (canvas.theme, &app.subject.job);
+    let model = &job.processes[tenant.process];
+    let inner = canvas.panel(area, model.name(), "");
+    let size = gpu.total_bytes.map(|bytes| Bytes(bytes).to_string()).unwrap_or_default();
+    let ordinal = format!("device {} to this process", tenant.device);
+    let card = [&gpu.name, &size, &ordinal, &gpu.uuid].map(String::as_str);
+    let card: Vec<&str> = card.into_iter().filter(|part| !part.is_empty()).collect();
+    let calls = counted(model.ledger().totals().calls, "call");
+    let ending = model.death().map(|death| format!("; it {}", death.how)).unwrap_or_default();
+    let mut facts = vec![
+        ("Card", card.join(", ")),
+        ("Command", model.process().arguments.join(" ")),
+        ("Run", format!("{calls} in {}{ending}", duration(model.trace().end_time()))),
+        ("Trace", model.trace().path().display().to_string()),
+    ];
+    if let Some((_, median)) = job.imbalance().filter(|&(highest, _)| highest == tenant.process) {
+        let peak = |model: &Model| Bytes(model.ledger().peak().bytes);
+        let text = format!(
+            "{} in use at its peak, against a median of {}",
+            peak(model),
+            peak(&job.processes[median])
+        );
+        facts.insert(0, ("Uneven", text));
+    }
+    if let Some(context) = tenant.context.as_ref().filter(|_| tenant.is_stray) {
+        let origin = model.sites().origin(context.stack, false);
+        let text = format!(
+            "{origin} opened a context of {} here, and hardly used it",
+            Bytes(context.bytes)
+        );
+        facts.insert(0, ("Stray", text));
+    }
+    facts.retain(|(_, text)| !text.is_empty());
+    let lines = facts.iter().flat_map(|(label, text)| {
+        wrap(Span::styled(format!("{label:<8}"), theme.accent()), text, Style::new(), inner.width)
+    });
+    canvas.write_all(inner, lines);
+}

@@ -1,0 +1,167 @@
+//! What grows, what is freed late or never, and the frees that the driver refused.
+
+use super::{Page, filter_note, nothing};
+use crate::tui::canvas::{Canvas, row, split_top, with_details, wrap};
+use crate::tui::command::Command;
+use crate::tui::state::App;
+use crate::tui::theme::Theme;
+use crate::tui::widgets::{list, sparkline, stack};
+use gpumemtrace_capture::{Bytes, StackId};
+use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind};
+use gpumemtrace_recorder::words::{counted, duration};
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+use ratatui::text::{Line, Span};
+
+pub const PAGE: Page = Page {
+    title: "Leaks",
+    draw,
+    hints: &[
+        ("↑↓", "row"),
+        ("Enter", "go to its highest"),
+        ("a", "all frames"),
+        ("/", "filter"),
+        ("←→", "time"),
+    ],
+};
+
+enum Entry<'a> {
+    Leak(&'a Leak),
+    BadFree(&'a BadFree),
+}
+
+fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
+    let (theme, model) = (canvas.theme, app.model());
+    let leaks = app.leaks.list.iter().filter(|leak| app.filter.admits_site(model, &leak.site));
+    let bad_frees = app.findings.iter().flat_map(|findings| &findings.bad_frees);
+    let bad_frees =
+        bad_frees.filter(|it| app.filter.admits_stack(model, it.stack, it.mistake.label()));
+    let mut entries: Vec<_> = bad_frees.map(Entry::BadFree).chain(leaks.map(Entry::Leak)).collect();
+    entries
+        .sort_by_key(|entry| matches!(entry, Entry::Leak(leak) if leak.kind == LeakKind::Unfreed));
+    if entries.is_empty() {
+        let inner = canvas.panel(area, "Leaks", &filter_note(app));
+        return canvas.excuse(inner, nothing(app, "Nothing grows, and nothing is freed late."));
+    }
+    let (area, aside) =
+        with_details(area, area.height.saturating_sub(entries.len().min(99) as u16 + 3).max(9));
+    let inner = canvas.panel(area, "Leaks in the whole run", &filter_note(app));
+    let (head, inner) = split_top(inner, u16::from(inner.height > 1));
+    let width = (usize::from(inner.width) / 5).min(32);
+    let heading =
+        format!("{:<10} {:>8} {:>9}  {:<width$}  where", "kind", "holds", "a step", "over time");
+    canvas.write(row(head, 0), Line::styled(heading, theme.faint()));
+    let line = |index: usize| match entries[index] {
+        Entry::Leak(leak) => leak_line(theme, leak, width, inner.width),
+        Entry::BadFree(free) => Line::from(vec![
+            Span::styled(format!("{:<1$}  ", free.mistake.label(), width + 31), theme.alarm()),
+            model.sites().origin(free.stack, false).to_string().into(),
+        ]),
+    };
+    let go_there = |index: usize| {
+        Some(Command::Seek(match entries[index] {
+            Entry::Leak(leak) => {
+                leak.series.iter().max_by_key(|it| it.bytes).map_or(u64::MAX, |it| it.position)
+            }
+            Entry::BadFree(free) => free.position + 1,
+        }))
+    };
+    if let Some(chosen) =
+        list::draw(canvas, inner, (entries.len(), app.selection()), line, go_there)
+    {
+        details(canvas, aside, app, &entries[chosen]);
+    }
+}
+
+fn leak_line(theme: Theme, leak: &Leak, width: usize, room: u16) -> Line<'static> {
+    let (kind, style) = match leak.kind {
+        LeakKind::Growing => ("growing", theme.alarm()),
+        LeakKind::LateFreed => ("freed late", theme.warning()),
+        LeakKind::Unfreed => ("at exit", theme.faint()),
+    };
+    let rate = if leak.bytes_per_step > 0 {
+        format!("+{}", Bytes(leak.bytes_per_step))
+    } else {
+        String::new()
+    };
+    let samples = &leak.series;
+    let level = |x: usize| {
+        let first = x * samples.len() / width;
+        let end = ((x + 1) * samples.len() / width).max(first + 1);
+        samples.get(first..end)?.iter().map(|sample| sample.bytes).max()
+    };
+    let top = samples.iter().map(|sample| sample.bytes).max().unwrap_or(0);
+    let origin = &leak.site.origin;
+    let fits = origin.to_string().len() + width + 33 <= room.into();
+    Line::from(vec![
+        Span::styled(format!("{kind:<10}"), style),
+        format!(" {:>8} {rate:>9}  ", Bytes(leak.site.bytes)).into(),
+        Span::styled(format!("{:<width$}  ", sparkline((0..width).filter_map(level), top)), style),
+        if fits { origin.to_string() } else { origin.brief() }.into(),
+    ])
+}
+
+pub fn describe(app: &App, leak: &Leak) -> String {
+    let (size, steps) = (Bytes(leak.site.bytes), counted(leak.steps, "step"));
+    let memory = match leak.memory {
+        _ if leak.is_on_device() => "",
+        kind if kind.is_pinned() => " of pinned memory",
+        _ => " of managed memory",
+    };
+    let held = format!("{size}{memory} in {}", counted(leak.site.blocks, "block"));
+    match leak.kind {
+        LeakKind::Growing => {
+            let outlook = app.leaks.outlook.filter(|_| leak.is_on_device()).map(|it| {
+                let time = it
+                    .seconds
+                    .map(|it| format!(" ({})", duration(it.saturating_mul(1_000_000_000))));
+                format!(
+                    " The card will be full in about {}{}.",
+                    counted(it.steps, "step"),
+                    time.unwrap_or_default()
+                )
+            });
+            let rate = Bytes(leak.bytes_per_step);
+            format!(
+                "It holds {held}, and grew by {rate} a step for {steps}.{}",
+                outlook.unwrap_or_default()
+            )
+        }
+        LeakKind::LateFreed => format!(
+            "Up to {held} pile up, and are freed together about every {steps}, as by Python's cycle collector."
+        ),
+        LeakKind::Unfreed => format!(
+            "It still held {held} at exit, without having grown. That is normal for weights and workspaces."
+        ),
+    }
+}
+
+fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {
+    let (title, text, stacks) = match entry {
+        Entry::Leak(leak) => (
+            leak.site.origin.brief(),
+            describe(app, leak),
+            vec![("Allocated by", leak.site.stack), ("Freed by", leak.freed_by)],
+        ),
+        Entry::BadFree(free) => (
+            free.mistake.label().to_owned(),
+            format!(
+                "The driver refused {} from here, the first of {:#x}.",
+                counted(free.count, "free"),
+                free.address
+            ),
+            vec![
+                ("Refused", free.stack),
+                ("Already freed by", free.released_by.unwrap_or_default()),
+                ("Allocated by", free.block.map_or(StackId::NONE, |block| block.stack)),
+            ],
+        ),
+    };
+    let inner = canvas.panel(area, title, "");
+    let mut lines = wrap("", &text, Style::new(), inner.width);
+    for &(heading, stack) in stacks.iter().filter(|(_, stack)| *stack != StackId::NONE) {
+        lines.push(Line::styled(heading, canvas.theme.accent()));
+        lines.extend(stack::lines(app, canvas.theme, stack));
+    }
+    stack::draw_with_source(canvas, inner, app, lines, stacks[0].1);
+}

@@ -1,0 +1,122 @@
+//! Memory over time, with a legend that reads the chart at the cursor.
+
+use super::{Page, filter_note};
+use crate::tui::canvas::{Canvas, row, split_bottom, split_left};
+use crate::tui::state::App;
+use crate::tui::theme::Theme;
+use crate::tui::widgets::{chart, swatch};
+use gpumemtrace_capture::{Bytes, MemoryKind};
+use gpumemtrace_recorder::model::Grouping;
+use gpumemtrace_recorder::words::{counted, duration};
+use ratatui::layout::Rect;
+use ratatui::text::{Line, Span};
+
+pub const PAGE: Page = Page {
+    title: "Timeline",
+    draw,
+    hints: &[
+        ("←→", "time"),
+        ("+-", "zoom"),
+        ("Space", "play"),
+        ("c", "colour by"),
+        ("[]", "step"),
+        ("m", "mark"),
+        ("x", "time/events"),
+        (",.", "event"),
+        ("p", "peak"),
+        ("f", "failure"),
+        ("<>", "speed"),
+        ("0", "all"),
+        ("/", "filter"),
+    ],
+};
+
+fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
+    let inner = canvas.panel(area, title(app), &filter_note(app));
+    let entries = app.palette(app.grouping).len() as u16 + 1;
+    let columns = if inner.height >= 36 || entries <= 4 || inner.width < 60 { 1 } else { 2 };
+    let (plot, below) =
+        split_bottom(inner, if inner.height >= 12 { entries.div_ceil(columns) + 1 } else { 0 });
+    let stride = chart::draw(canvas, plot, app);
+    let (series, key) = split_bottom(below, 1);
+    legend(canvas, series, app, app.grouping);
+    canvas.write(key, key_line(canvas.theme, app, stride));
+}
+
+pub fn title(app: &App) -> String {
+    let grouping = match app.grouping {
+        Grouping::Site => "call site",
+        Grouping::Category => "category",
+        Grouping::Library => "library",
+    };
+    let length = app.window().end - app.window().start;
+    let stretch = match (app.subject.has_time_axis(), &app.zoomed) {
+        (true, None) => String::new(),
+        (true, Some(_)) => format!(", zoomed to {}", duration(length)),
+        (false, None) => ", over events".to_owned(),
+        (false, Some(_)) => format!(", zoomed to {}", counted(length, "event")),
+    };
+    format!("In use by {grouping}{stretch}")
+}
+
+/// The series in the chart's order, with their bytes at the cursor, in as many columns as it takes.
+pub fn legend(canvas: &mut Canvas, area: Rect, app: &App, grouping: Grouping) {
+    let mut parts = app.model().parts(app.present.blocks().filter(|it| it.is_in_use()), grouping);
+    let palette = app.palette(grouping).into_iter().enumerate();
+    let mut entries: Vec<_> =
+        palette.map(|(series, label)| (series, label, parts.remove(label).unwrap_or(0))).collect();
+    if entries.len() < app.subject.ranking(grouping).len() || !parts.is_empty() {
+        entries.push((Theme::SERIES, "the rest", parts.into_values().fold(0, u64::saturating_add)));
+    }
+    entries.reverse();
+    let height = usize::from(area.height).max(1);
+    let width = area.width / entries.len().div_ceil(height).max(1) as u16;
+    let mut rest = area;
+    for entries in entries.chunks(height) {
+        let (column, right) = split_left(rest, width);
+        let column = Rect { width: column.width.saturating_sub(1), ..column };
+        for (y, &(series, label, bytes)) in entries.iter().enumerate() {
+            let mut line = Line::from(swatch(canvas.theme, series).to_vec());
+            line.push_span(format!(" {:>8} ", Bytes(bytes)));
+            line.push_span(fitted(label, usize::from(column.width).saturating_sub(line.width())));
+            canvas.write(row(column, y), line);
+        }
+        rest = right;
+    }
+}
+
+/// A site's label without its function, if the whole is too long: the place says more.
+fn fitted(label: &str, width: usize) -> String {
+    match label.split_once(" (").filter(|_| label.chars().count() > width) {
+        Some((_, place)) if place.contains(':') => place.replacen(')', "", 1),
+        _ => label.to_owned(),
+    }
+}
+
+/// What the lines and the marks mean.
+fn key_line(theme: Theme, app: &App, stride: Option<usize>) -> Line<'static> {
+    let reserved = app.present.memory().map_or(0, |memory| memory.card.reserved());
+    let mut line = Line::from(format!("─── {:>8} reserved", Bytes(reserved)));
+    if app.model().ledger().totals().managed.peak_bytes > 0 {
+        let managed = app.present.snapshot.apart.iter().filter(|it| it.kind == MemoryKind::Managed);
+        let bytes = Bytes(managed.map(|block| block.size).fold(0, u64::saturating_add));
+        line.extend([Span::styled("   ───", theme.series(3)), format!(" {bytes} managed").into()]);
+    }
+    let failed = |recovered| app.subject.failures().any(|(_, it)| it.recovered == recovered);
+    let steps = stride.map(|it| if it == 1 { "step".to_owned() } else { format!("{it} steps") });
+    let marks = [
+        ('▲', theme.warning().bold(), Some("peak".to_owned())),
+        ('✗', theme.alarm(), failed(false).then(|| "failure".to_owned())),
+        ('!', theme.warning().bold(), failed(true).then(|| "retried".to_owned())),
+        ('┴', theme.faint(), steps),
+    ];
+    for (glyph, style, meaning) in marks {
+        if let Some(meaning) = meaning {
+            line.extend([
+                Span::styled(format!("   {glyph} "), style),
+                Span::styled(meaning, theme.faint()),
+            ]);
+        }
+    }
+    line
+}

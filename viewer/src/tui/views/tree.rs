@@ -1,0 +1,118 @@
+//! The memory in use at the cursor, by call path.
+
+use super::{Page, filter_note, nothing};
+use crate::tui::canvas::{Canvas, with_details};
+use crate::tui::command::Command;
+use crate::tui::state::App;
+use crate::tui::widgets::{list, meter, stack};
+use gpumemtrace_capture::Bytes;
+use gpumemtrace_recorder::model::{CallNode, CallTree};
+use gpumemtrace_recorder::words::{counted, percent};
+use ratatui::layout::Rect;
+use ratatui::text::{Line, Span};
+use rustc_hash::FxBuildHasher;
+use std::hash::BuildHasher;
+
+pub const PAGE: Page = Page {
+    title: "Tree",
+    draw,
+    hints: &[
+        ("↑↓", "row"),
+        ("Enter", "open/close"),
+        ("b", "flip"),
+        ("a", "all frames"),
+        ("/", "filter"),
+        ("←→", "time"),
+        ("Space", "play"),
+        ("p", "peak"),
+    ],
+};
+
+/// A node starts open if it holds at least this fraction of everything.
+const OPEN_SHARE: u64 = 10;
+
+struct Row<'a> {
+    node: &'a CallNode,
+    /// Names the node by its path, which outlasts a move of the cursor.
+    key: u64,
+    guides: String,
+    is_open: bool,
+}
+
+fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
+    let (theme, mut admits) = (canvas.theme, app.filter.for_blocks(app.model()));
+    let tree =
+        app.model().sites().call_tree(app.present.blocks().filter(|it| admits(it)), app.shape);
+    let (rows, all) = (rows(app, &tree), tree.nodes[0].bytes);
+    let (area, aside) = with_details(area, 7);
+    let shape = if app.shape.bottom_up { "allocating line, then callers" } else { "call path" };
+    let inner = canvas.panel(area, format!("{} in use, by {shape}", Bytes(all)), &filter_note(app));
+    let line = |index: usize| {
+        let Row { node, guides, is_open, .. } = &rows[index];
+        let mut line = Line::from(format!("{:>8} ", Bytes(node.bytes)));
+        line.extend(meter(
+            theme,
+            node.bytes,
+            all,
+            if inner.width >= 100 { 12 } else { 5 },
+            theme.accent(),
+        ));
+        line.push_span(Span::styled(
+            format!("{:>5} {guides}", percent(node.bytes, all)),
+            theme.faint(),
+        ));
+        line.push_span(match (node.children.is_empty(), is_open) {
+            (true, _) => "· ",
+            (false, true) => "▾ ",
+            (false, false) => "▸ ",
+        });
+        line.extend(
+            node.frame
+                .as_ref()
+                .map_or(vec!["[no stack]".into()], |it| stack::frame_spans(theme, it)),
+        );
+        line
+    };
+    let toggle = |index: usize| Some(Command::ToggleNode(rows[index].key));
+    let Some(chosen) = list::draw(canvas, inner, (rows.len(), app.selection()), line, toggle)
+    else {
+        canvas.panel(aside, "Source", "");
+        return canvas.excuse(inner, nothing(app, "Nothing is in use at this moment."));
+    };
+    let node = rows[chosen].node;
+    let height = aside.height.saturating_sub(2).into();
+    let source = node.frame.as_ref().map(|frame| (frame, stack::source(app, theme, frame, height)));
+    let (title, lines) = match source.filter(|(_, lines)| !lines.is_empty()) {
+        Some((frame, lines)) => (frame.location().unwrap_or_default(), lines),
+        None => ("Its largest stack".to_owned(), stack::lines(app, theme, node.stack)),
+    };
+    let inner = canvas.panel(aside, title, &counted(node.blocks, "block"));
+    canvas.write_all(inner, lines);
+}
+
+/// The nodes whose parents are open. An only child is not indented, so deep stacks stay readable.
+fn rows<'a>(app: &App, tree: &'a CallTree) -> Vec<Row<'a>> {
+    let least = tree.nodes[0].bytes / OPEN_SHARE;
+    let root = u64::from(app.shape.bottom_up);
+    let top = tree.nodes[0].children.iter().rev();
+    let mut pending: Vec<_> =
+        top.map(|&it| (it, root, String::new(), String::new(), false)).collect();
+    let mut rows = Vec::new();
+    while let Some((index, parent, guides, below, is_only_child)) = pending.pop() {
+        let node = &tree.nodes[index];
+        let key = FxBuildHasher.hash_one((parent, &node.frame));
+        let starts_open = is_only_child || (node.bytes >= least && !app.shape.bottom_up);
+        let is_open = starts_open != app.toggled.contains(&key);
+        for (nth, &child) in node.children.iter().rev().enumerate().filter(|_| is_open) {
+            let (branch, trunk) = match (node.children.len(), nth) {
+                (1, _) if !below.is_empty() || tree.nodes[0].children.len() == 1 => ("", ""),
+                (_, 0) => ("└ ", "  "),
+                _ => ("├ ", "│ "),
+            };
+            let is_only = node.children.len() == 1;
+            pending.push((child, key, below.clone() + branch, below.clone() + trunk, is_only));
+        }
+        rows.push(Row { node, key, guides, is_open });
+    }
+    rows
+}

@@ -1,0 +1,61 @@
+//! The pieces that several views are made of.
+
+pub mod axis;
+pub mod chart;
+pub mod list;
+pub mod stack;
+
+use super::theme::Theme;
+use gpumemtrace_capture::Bytes;
+use ratatui::style::Style;
+use ratatui::text::Span;
+
+/// A cell that is filled from the bottom, by eighths.
+pub const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+/// `part` of `whole` in `steps`, rounded up, so that nothing but zero is shown as nothing.
+pub fn scaled(part: u64, whole: u64, steps: usize) -> usize {
+    (u128::from(part.min(whole)) * steps as u128).div_ceil(whole.max(1).into()) as usize
+}
+
+pub fn sparkline(levels: impl IntoIterator<Item = u64>, top: u64) -> String {
+    levels.into_iter().map(|level| EIGHTHS[scaled(level, top, 8).max(1)]).collect()
+}
+
+pub fn meter(
+    theme: Theme,
+    part: u64,
+    whole: u64,
+    width: usize,
+    style: Style,
+) -> [Span<'static>; 2] {
+    let full = scaled(part, whole, width);
+    [Span::styled("■".repeat(full), style), Span::styled("·".repeat(width - full), theme.faint())]
+}
+
+/// The letter by which a series is known, whatever its colour.
+pub fn letter(series: usize) -> char {
+    if series < Theme::SERIES { char::from(b'a' + series as u8) } else { '*' }
+}
+
+/// The series of a label: its place in the palette, or else that of the rest.
+pub fn series_of(palette: &[&str], label: &str) -> usize {
+    palette.iter().position(|known| *known == label).unwrap_or(Theme::SERIES)
+}
+
+/// A sample of a series with its letter, three cells wide.
+pub fn swatch(theme: Theme, series: usize) -> [Span<'static>; 2] {
+    match theme.is_solid() {
+        true => [Span::styled(format!(" {} ", letter(series)), theme.on_series(series)), "".into()],
+        false => [
+            Span::styled(letter(series).to_string(), theme.on_series(series)),
+            Span::styled(theme.fill(series).to_string().repeat(2), theme.series(series)),
+        ],
+    }
+}
+
+/// `+1.50 GiB` or `-200 MiB`.
+pub fn signed(bytes: i128) -> String {
+    let size = Bytes(bytes.unsigned_abs().try_into().unwrap_or(u64::MAX));
+    format!("{}{size}", if bytes < 0 { '-' } else { '+' })
+}

@@ -1,0 +1,95 @@
+//! Stacks, and the source lines that they name.
+
+use crate::tui::canvas::{Canvas, split_top};
+use crate::tui::state::App;
+use crate::tui::theme::Theme;
+use gpumemtrace_capture::StackId;
+use gpumemtrace_recorder::symbols::{Folded, Frame, Role, blame, fold};
+use gpumemtrace_recorder::words::counted;
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+use ratatui::text::{Line, Span};
+
+/// A function, then its place. The user's own code stands out.
+pub fn frame_spans(theme: Theme, frame: &Frame) -> Vec<Span<'static>> {
+    let text = frame.to_string();
+    let place = frame.function.as_ref().and_then(|_| text.rfind(" (")).unwrap_or(text.len());
+    let (name, rest) = match frame.role {
+        Role::User => (Style::new().bold(), Style::new()),
+        _ => (theme.faint(), theme.faint()),
+    };
+    vec![Span::styled(text[..place].to_owned(), name), Span::styled(text[place..].to_owned(), rest)]
+}
+
+/// A stack, innermost first, with the source of each of the user's lines after it.
+pub fn lines(app: &App, theme: Theme, stack: StackId) -> Vec<Line<'static>> {
+    let symbols = app.model().symbols();
+    let frames = match app.shape.unfolded {
+        true => symbols.stack(stack),
+        false => symbols.own_stack(stack).into(),
+    };
+    let rows = match app.shape.unfolded {
+        true => frames.iter().map(Folded::Frame).collect(),
+        false => fold(&frames),
+    };
+    if rows.is_empty() {
+        return vec![Line::styled("No stack was recorded.", theme.faint())];
+    }
+    let line = |row| match row {
+        Folded::Hidden(count) => {
+            Line::styled(format!("… {}", counted(count as u64, "library frame")), theme.faint())
+        }
+        Folded::Frame(frame) => {
+            let code = source_line(app, frame).filter(|_| frame.role == Role::User);
+            let code = code.map(|code| Span::styled(format!("  {code}"), theme.faint()));
+            Line::from_iter(frame_spans(theme, frame).into_iter().chain(code))
+        }
+    };
+    rows.into_iter().map(line).collect()
+}
+
+pub fn source_line(app: &App, frame: &Frame) -> Option<String> {
+    let file = app.sources.lines(app.model(), frame.file.as_deref()?);
+    Some(file.get((frame.line? as usize).checked_sub(1)?)?.trim().to_owned())
+}
+
+/// Up to `height` lines around a frame's own. Empty if its file is not here.
+pub fn source(app: &App, theme: Theme, frame: &Frame, height: usize) -> Vec<Line<'static>> {
+    let (Some(path), Some(line @ 1..)) = (&frame.file, frame.line) else { return Vec::new() };
+    let (file, line) = (app.sources.lines(app.model(), path), line as usize);
+    if line > file.len() {
+        return Vec::new();
+    }
+    let first = line.saturating_sub(height / 2).max(1);
+    let shown = || (first..).zip(&file[first - 1..]).take(height);
+    let code = shown().map(|(_, text)| text).filter(|text| !text.trim().is_empty());
+    let indent = code.map(|text| text.len() - text.trim_start_matches(' ').len()).min();
+    let numbered = shown().map(|(number, text)| {
+        let (mark, margin, style) = match number == line {
+            true => ('▶', theme.accent(), Style::new().bold()),
+            false => (' ', theme.faint(), Style::new()),
+        };
+        let text = text.get(indent.unwrap_or(0)..).unwrap_or_default().to_owned();
+        Line::from(vec![
+            Span::styled(format!("{mark}{number:>4} "), margin),
+            Span::styled(text, style),
+        ])
+    });
+    numbered.collect()
+}
+
+/// Draws `lines`, and in the room that is left, the source around the line that `stack` blames.
+pub fn draw_with_source(
+    canvas: &mut Canvas,
+    area: Rect,
+    app: &App,
+    lines: Vec<Line>,
+    stack: StackId,
+) {
+    let (above, below) = split_top(area, (lines.len() + 1).try_into().unwrap_or(u16::MAX));
+    canvas.write_all(above, lines);
+    let frames = app.model().symbols().own_stack(stack);
+    if let Some(frame) = blame(&frames).filter(|_| below.height >= 3) {
+        canvas.write_all(below, source(app, canvas.theme, frame, below.height.min(13).into()));
+    }
+}
