@@ -160,7 +160,7 @@ impl<S: Store> Writer<S> {
                 self.store.truncate(self.offset)?;
                 (self.offset, self.advanced) = (self.area.start, start);
             }
-            chunk.header.wrapped = self.advanced >= capacity;
+            chunk.header.may_wrap = self.keyframe > 0;
             self.store
                 .write_at(self.offset, &[&chunk.header.encode()[..], &chunk.stored].concat())?;
 

@@ -47,7 +47,8 @@ impl Trace {
         let mut chunks = storage.find_chunks(header.log_start())?;
         // A kill can tear the last chunk. That loses nothing, since the ring still has its events.
         while chunks.pop_if(|chunk| storage.payload(chunk).is_none()).is_some() {}
-        let wrapped = chunks.last().is_some_and(|chunk| chunk.header.wrapped);
+        let wrapped = chunks.last().is_some_and(|chunk| chunk.header.may_wrap)
+            && chunks[0].header.sequence > 0;
         damage.extend(missing_chunks(&chunks, wrapped));
 
         let mut dictionary = Dictionary::default();

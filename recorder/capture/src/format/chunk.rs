@@ -23,8 +23,8 @@ impl ChunkKind {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct ChunkHeader {
     pub kind: ChunkKind,
-    /// Whether the log had begun to overwrite its oldest chunks.
-    pub wrapped: bool,
+    /// Whether the log had a keyframe, so that its oldest chunks could be overwritten.
+    pub may_wrap: bool,
     /// Counts up from 0 with no holes.
     pub sequence: u64,
     pub first_event: u64,
@@ -57,7 +57,7 @@ impl ChunkHeader {
     pub fn encode(&self) -> [u8; CHUNK_HEADER_BYTES] {
         let mut bytes = [0; CHUNK_HEADER_BYTES];
         bytes[..4].copy_from_slice(&CHUNK_MAGIC);
-        (bytes[4], bytes[5]) = (self.kind.0, self.wrapped.into());
+        (bytes[4], bytes[5]) = (self.kind.0, self.may_wrap.into());
         let long = [self.sequence, self.first_event, self.end_time, self.ring_end];
         for (place, field) in bytes[8..40].chunks_exact_mut(8).zip(long) {
             place.copy_from_slice(&field.to_le_bytes());
@@ -80,7 +80,7 @@ impl ChunkHeader {
         }
         let header = Self {
             kind: ChunkKind(bytes[4]),
-            wrapped: bytes[5] & 1 == 1,
+            may_wrap: bytes[5] & 1 == 1,
             sequence: long(8)?,
             first_event: long(16)?,
             end_time: long(24)?,
