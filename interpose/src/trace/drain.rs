@@ -41,6 +41,7 @@ struct Drain {
 pub fn run(trace: &Trace, file: TraceFile) {
     let delay = if file.ring_is_local() { LOCAL_RING_DELAY } else { IN_FILE_RING_DELAY };
     let (ring, area, path) = (trace.ring, file.log_area(), file.path().display().to_string());
+    file.populate_ring();
     let writer = Writer::new(file, area);
     let mut drain = Drain {
         ring,

@@ -27,6 +27,8 @@ pub struct TraceFile {
     file: ManuallyDrop<File>,
     identity: (u64, u64),
     header: FileHeader,
+    /// Where the ring's file is mapped.
+    mapping: usize,
     ring_is_local: bool,
     max_size: u64,
 }
@@ -56,7 +58,8 @@ impl TraceFile {
         };
         let (ring, ring_is_local) = place_ring().inspect_err(|_| _ = fs::remove_file(&path))?;
         let (identity, file) = (identity(&file.metadata()?), out_of_the_way(file));
-        Ok((Self { path, file, identity, header, ring_is_local, max_size }, ring))
+        let mapping = ring.nonce().as_ptr() as usize - HEADER_BYTES as usize;
+        Ok((Self { path, file, identity, header, mapping, ring_is_local, max_size }, ring))
     }
 
     pub fn path(&self) -> &Path {
@@ -65,6 +68,17 @@ impl TraceFile {
 
     pub fn ring_is_local(&self) -> bool {
         self.ring_is_local
+    }
+
+    /// Takes the ring's page faults on this thread, so that the program's threads do not.
+    pub fn populate_ring(&self) {
+        // SAFETY: the range is our mapping, and this advice changes no byte of it. Kernels before
+        // 5.14 refuse it, and then the pages come in as they are used.
+        unsafe {
+            let (start, len) =
+                (self.mapping as *mut libc::c_void, self.header.log_start() as usize);
+            libc::madvise(start, len, libc::MADV_POPULATE_WRITE);
+        }
     }
 
     pub fn log_area(&self) -> Range<u64> {

@@ -26,7 +26,7 @@ const POLL: Duration = Duration::from_micros(100);
 
 pub struct Trace {
     ring: Ring<'static>,
-    started: Instant,
+    started: u64,
     recorder: OnceLock<Thread>,
     /// The ring's tail when a hook last gave up waiting. None waits again until it has moved.
     stalled_at: AtomicU64,
@@ -45,7 +45,7 @@ pub struct Pending(u64);
 impl Trace {
     /// Creates this process's trace in `folder`, and starts the recorder thread.
     pub fn create(folder: &Path, max_size: u64) -> io::Result<&'static Self> {
-        let (process, started) = (process::describe(), Instant::now());
+        let (process, started) = (process::describe(), monotonic_nanoseconds());
         let (file, ring) = TraceFile::create(folder, &process::file_stem(&process), max_size)?;
         let trace: &'static Self = Box::leak(Box::new(Self {
             ring,
@@ -71,7 +71,7 @@ impl Trace {
     /// Nanoseconds since the trace began.
     #[inline]
     pub fn now(&self) -> u64 {
-        self.started.elapsed().as_nanos() as u64
+        monotonic_nanoseconds() - self.started
     }
 
     pub fn new_thread_id(&self) -> ThreadId {
@@ -160,7 +160,7 @@ impl Trace {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(&self, words: &[u64], outcome: Option<Outcome>) -> Option<u64> {
         let slots =
             self.ring.append(words, outcome).or_else(|| self.wait_and_append(words, outcome))?;
@@ -195,4 +195,13 @@ impl Trace {
     fn wake_recorder(&self) {
         self.recorder.get().inspect(|recorder| recorder.unpark());
     }
+}
+
+/// `Instant` reads the same clock, and takes half as long again to subtract.
+#[inline]
+fn monotonic_nanoseconds() -> u64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `now` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }

@@ -47,7 +47,7 @@ macro_rules! operations {
         }
 
         impl Op {
-            #[inline]
+            #[inline(always)]
             fn store(self, raw: &mut RawEvent) {
                 let mut cursor = FieldCursor::default();
                 raw.shape.tag = match self {
@@ -59,7 +59,7 @@ macro_rules! operations {
                 };
             }
 
-            #[inline]
+            #[inline(always)]
             fn load(raw: &RawEvent) -> Option<Self> {
                 let mut cursor = FieldCursor::default();
                 Some(match raw.shape.tag {
@@ -252,7 +252,7 @@ impl Op {
 }
 
 impl From<&Event> for RawEvent {
-    #[inline]
+    #[inline(always)]
     fn from(event: &Event) -> Self {
         let Event { time, duration, thread, stack, api, status, device, context, stream, op } =
             *event;
@@ -265,7 +265,7 @@ impl From<&Event> for RawEvent {
 }
 
 impl From<&RawEvent> for Event {
-    #[inline]
+    #[inline(always)]
     fn from(raw: &RawEvent) -> Self {
         let Shape { device, api, status, thread, stack, context, stream, .. } = raw.shape;
         let (time, duration, op) = (raw.time, raw.duration, Op::load(raw).unwrap_or_default());

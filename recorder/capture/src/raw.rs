@@ -9,7 +9,7 @@ use crate::{ContextId, NameId, StackId, ThreadId};
 pub const MAX_VALUES: usize = 6;
 
 /// The part of an event that repeats whenever the same line of the program runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Shape {
     pub tag: u8,
     pub value_count: u8,
@@ -24,6 +24,17 @@ pub struct Shape {
     pub stream: u64,
     /// The operation's one-byte fields, the first in the lowest byte.
     pub traits: u64,
+}
+
+impl Shape {
+    /// All but the entry point and the status, as the four words that a ring record has.
+    #[inline(always)]
+    pub(crate) fn words(&self) -> [u64; 4] {
+        let layout =
+            u32::from_le_bytes([self.tag, self.value_count, self.address_mask, self.device]);
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        [pair(layout, self.context.0), pair(self.stack.0, self.thread.0), self.stream, self.traits]
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -82,7 +93,7 @@ pub(crate) struct FieldCursor {
 }
 
 impl FieldCursor {
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, raw: &mut RawEvent, storage: Storage, word: u64) {
         if storage == Storage::Trait {
             raw.shape.traits |= (word & 0xff) << (8 * self.traits);
@@ -96,7 +107,7 @@ impl FieldCursor {
     }
 
     /// A field that an older writer did not have reads as 0.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, raw: &RawEvent, storage: Storage) -> u64 {
         if storage == Storage::Trait {
             self.traits += 1;

@@ -18,21 +18,13 @@ pub struct EventWords {
 
 impl EventWords {
     /// Leaves out status and duration, which travel as the record's [`Outcome`].
-    #[inline]
+    #[inline(always)]
     pub fn new(event: &RawEvent) -> Self {
-        let shape = &event.shape;
-        let mut words = [0; FIXED_WORDS + MAX_VALUES];
-        words[0] = u64::from(shape.tag)
-            | u64::from(shape.value_count) << 8
-            | u64::from(shape.address_mask) << 16
-            | u64::from(shape.device) << 24
-            | u64::from(shape.context.0) << 32;
-        words[1] = u64::from(shape.stack.0) | u64::from(shape.thread.0) << 32;
-        words[2] = (event.time / TIME_UNIT) << 12 | u64::from(shape.api & 0xfff);
-        words[3] = shape.stream;
-        words[4] = shape.traits;
-        words[FIXED_WORDS..].copy_from_slice(&event.values);
-        Self { words, len: FIXED_WORDS + usize::from(shape.value_count) }
+        let [layout, ids, stream, traits] = event.shape.words();
+        let time = (event.time / TIME_UNIT) << 12 | u64::from(event.shape.api & 0xfff);
+        let [a, b, c, d, e, f] = event.values;
+        let words = [layout, ids, time, stream, traits, a, b, c, d, e, f];
+        Self { words, len: FIXED_WORDS + usize::from(event.shape.value_count) }
     }
 
     #[inline]
@@ -61,7 +53,7 @@ pub enum Record {
 
 impl Record {
     /// `None` if the words are not a whole record.
-    #[inline]
+    #[inline(always)]
     pub fn parse(words: &[u64], outcome: Outcome) -> Option<Self> {
         let (&first, rest) = words.split_first()?;
         if first as u8 == DEFINITION_TAG {
@@ -85,8 +77,8 @@ impl Record {
             traits: *traits,
         };
         let count = usize::from(shape.value_count);
-        let mut values = [0; MAX_VALUES];
-        values.get_mut(..count)?.copy_from_slice(rest.get(..count)?);
+        let present = rest.get(..count).filter(|_| count <= MAX_VALUES)?;
+        let values = std::array::from_fn(|index| present.get(index).copied().unwrap_or(0));
         let time = (time >> 12) * TIME_UNIT;
         Some(Self::Event(RawEvent { shape, time, duration: outcome.duration, values }))
     }

@@ -128,7 +128,7 @@ impl<'a> Ring<'a> {
 
     /// Appends a record and returns the slots that it took, or `None` if the ring is full.
     /// Without an outcome the record is pending: it has its place, and awaits [`Self::complete`].
-    #[inline]
+    #[inline(always)]
     pub fn append(
         &self,
         payload: &[u64],

@@ -12,9 +12,12 @@ use rustc_hash::FxHashMap;
 
 pub const MAX_CHUNK_EVENTS: u32 = 1 << 16;
 
+/// A shape in few words, which are quicker to hash and compare than its many fields.
+type ShapeKey = (u64, u64, u64, u64, u32);
+
 #[derive(Default)]
 pub struct EventEncoder {
-    numbers: FxHashMap<Shape, u32>,
+    numbers: FxHashMap<ShapeKey, u32>,
     shapes: Vec<u8>,
     bodies: Vec<u8>,
     times: Vec<u8>,
@@ -33,10 +36,13 @@ impl EventEncoder {
     #[inline]
     pub fn push(&mut self, event: &RawEvent) {
         let next_number = self.numbers.len() as u32;
-        let number = *self.numbers.entry(event.shape).or_insert_with(|| {
-            put_shape(&mut self.shapes, &event.shape);
-            next_number
-        });
+        let [layout, ids, stream, traits] = event.shape.words();
+        let call = u32::from(event.shape.api) << 16 | u32::from(event.shape.status);
+        let number =
+            *self.numbers.entry((layout, ids, stream, traits, call)).or_insert_with(|| {
+                put_shape(&mut self.shapes, &event.shape);
+                next_number
+            });
         varint::put(&mut self.bodies, number.into());
         for (index, &value) in event.values.iter().take(event.shape.value_count.into()).enumerate()
         {
