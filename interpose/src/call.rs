@@ -200,13 +200,20 @@ impl Call<'_> {
         self.status
     }
 
+    /// The call's stack, which is captured once.
+    #[inline]
+    pub fn stack(&mut self) -> StackId {
+        let Some(trace) = self.session.trace else { return StackId::NONE };
+        *self.stack.get_or_insert_with(|| {
+            self.session.stacks.capture(&mut self.thread.stacks, &|entry| trace.define(entry))
+        })
+    }
+
     #[inline]
     fn event(&mut self, op: Op) -> Event {
         let Context { id: context, device } = self.context();
         let Some(trace) = self.session.trace else { return Event::default() };
-        let stack = *self.stack.get_or_insert_with(|| {
-            self.session.stacks.capture(&mut self.thread.stacks, &|entry| trace.define(entry))
-        });
+        let stack = self.stack();
         Event {
             thread: self.thread.id(trace),
             time: self.returned.unwrap_or_else(|| trace.now()),

@@ -4,7 +4,7 @@ use crate::abi::{Arg, Handle, Status};
 use crate::call::Call;
 use crate::pooling::{self, Memory};
 use crate::{driver, sampling};
-use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space};
+use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space, StackId};
 
 /// The same bit for `cuMemHostAlloc` and `cuMemHostRegister`.
 const DEVICE_MAP: u32 = 2;
@@ -123,12 +123,22 @@ pub fn record_alloc_at(
     address: u64,
     size: u64,
 ) -> Status {
-    let by_torch =
-        call.session.trace.is_some() && kind.is_device() && call.is_from(TORCH_ALLOCATOR);
+    let by_torch = call.session.trace.is_some() && kind.is_device() && is_from_torch(call);
     let flags = flags
         .with(AllocFlags::TORCH, by_torch)
         .with(AllocFlags::IN_CAPTURE, call.session.captures.any());
     call.record(Op::Alloc { kind, flags, address, size })
+}
+
+/// A stack's answer is remembered, which saves a second walk.
+fn is_from_torch(call: &mut Call) -> bool {
+    let stack = call.stack();
+    let slot = stack.0 as usize % call.thread.from_torch.len();
+    let settled = stack != StackId::NONE && call.session.stacks.identifies_callers();
+    if !settled || call.thread.from_torch[slot].0 != stack {
+        call.thread.from_torch[slot] = (stack, call.is_from(TORCH_ALLOCATOR));
+    }
+    call.thread.from_torch[slot].1
 }
 
 fn host_flags(flags: u32) -> AllocFlags {

@@ -5,7 +5,7 @@ use super::contexts::CurrentContext;
 use crate::abi::Handle;
 use crate::trace::Trace;
 use gpumemtrace_capture::definition::Thread;
-use gpumemtrace_capture::{Definition, ThreadId};
+use gpumemtrace_capture::{Definition, StackId, ThreadId};
 use gpumemtrace_stacks::ThreadStacks;
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
@@ -18,6 +18,8 @@ pub struct ThreadState {
     session: *const Session,
     id: ThreadId,
     pub stacks: ThreadStacks,
+    /// Whether PyTorch's allocator made the call, for some recent stacks.
+    pub from_torch: [(StackId, bool); 32],
     pub(super) context: CurrentContext,
     memory_pool: Option<(u8, Option<Handle>)>,
 }
@@ -92,9 +94,15 @@ impl Guard {
 
     #[cold]
     fn new_state(&mut self, session: &'static Session) -> &mut ThreadState {
-        let (id, stacks, context, memory_pool) = Default::default();
-        let state =
-            Box::into_raw(Box::new(ThreadState { session, id, stacks, context, memory_pool }));
+        let (id, stacks, from_torch, context, memory_pool) = Default::default();
+        let state = Box::into_raw(Box::new(ThreadState {
+            session,
+            id,
+            stacks,
+            from_torch,
+            context,
+            memory_pool,
+        }));
         LOCAL.with(|local| local.state.set(state));
         // SAFETY: the key is valid, and the box lives until `drop_state` gets it at thread exit.
         unsafe {

@@ -115,6 +115,11 @@ impl Stacks {
         lock(&self.interner).name(text, define).unwrap_or(NameId::NONE)
     }
 
+    /// Whether stacks have native frames, so that a stack's number settles its caller.
+    pub fn identifies_callers(&self) -> bool {
+        matches!(self.mode, StackMode::All | StackMode::Native)
+    }
+
     fn records_native(&self) -> bool {
         self.mode != StackMode::Python || self.sites.python.get().is_some_and(Result::is_err)
     }

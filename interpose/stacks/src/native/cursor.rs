@@ -53,6 +53,17 @@ impl Cursor {
         Some(self.read(slot)? & ADDRESS_BITS)
     }
 
+    /// The same for a `FromSp` or `FromFp` rule, and logs each word that it reads with its address.
+    pub fn step_and_log(&mut self, rule: Rule, log: &mut Vec<(usize, usize)>) -> Option<usize> {
+        if rule.kind == Kind::FromFp {
+            log.extend(self.read(self.fp_slot).map(|fp| (self.fp_slot, fp)));
+        }
+        let caller = self.step(rule)?;
+        let slot = self.sp.wrapping_add_signed(isize::from(rule.return_slot) * WORD as isize);
+        log.extend(self.read(slot).map(|word| (slot, word)));
+        Some(caller)
+    }
+
     /// Takes a copy, so that the usual path can keep the cursor in registers.
     #[cold]
     fn step_rarely(mut self, rule: Rule) -> Option<(Self, usize)> {

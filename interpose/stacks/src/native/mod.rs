@@ -5,6 +5,7 @@ mod cursor;
 mod exports;
 mod image;
 mod loader;
+mod repeats;
 mod rule;
 mod sites;
 mod thread_stack;

@@ -7,6 +7,7 @@
 use super::arch::Registers;
 use super::cursor::Cursor;
 use super::loader;
+use super::repeats::Repeats;
 use super::rule::Rule;
 use super::sites::{Site, Sites};
 use super::thread_stack::ThreadStack;
@@ -43,6 +44,7 @@ pub struct Unwinder {
     steps: Vec<Step>,
     /// From the step that was expected and the address that was found, to the step that fits.
     branches: FxHashMap<(usize, usize), u32>,
+    repeats: Repeats,
 }
 
 impl Unwinder {
@@ -65,11 +67,27 @@ impl Unwinder {
         self.sites.clear();
         self.steps.clear();
         self.branches.clear();
+        self.repeats.clear();
     }
 
     /// A number that stands for the whole native stack until the next reset.
     #[inline]
     pub fn path(&mut self, start: &Registers, shared: &Sites) -> u32 {
+        if let Some(path) = self.repeats.recall(start) {
+            return path;
+        }
+        let path = self.follow(start, shared);
+        if self.repeats.count_walk() {
+            // The walk has just seen every one of these addresses.
+            let rule_at =
+                |address| self.sites.get(&address).map_or(Rule::OUTERMOST, |site| site.rule);
+            self.repeats.remember(start, self.stack.unwrap_or_default(), path, rule_at);
+        }
+        path
+    }
+
+    #[inline]
+    fn follow(&mut self, start: &Registers, shared: &Sites) -> u32 {
         let mut cursor = Cursor::new(start, self.stack());
         let (mut address, mut index, mut depth) = (start.pc, 0, 0);
         loop {
