@@ -2,8 +2,10 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod endurance;
 mod interposition;
 mod lookups;
+mod privacy;
 mod processes;
 mod pytorch;
 mod support;

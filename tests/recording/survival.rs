@@ -2,7 +2,7 @@
 
 use crate::common::{LIBRARY, Recorded, example, preload, record_any, simulated, simulation};
 use crate::support::{allocated_sizes, example_library, preloading, undisturbed};
-use gpumemtrace_recorder::trace::Ended;
+use gpumemtrace_recorder::trace::{Damage, Ended, Trace};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Command;
@@ -63,6 +63,23 @@ fn a_kill_on_a_network_file_system_loses_nothing_on_the_same_machine() {
 }
 
 #[test]
+fn a_file_system_that_refuses_mappings_or_is_slow_loses_nothing() {
+    for state in ["unmappable", "slow"] {
+        assert_died_with_all(&on_disk_that(state, allocating(MANY, "kill")), libc::SIGKILL, MANY);
+    }
+}
+
+#[test]
+fn a_trace_copied_away_from_its_ring_says_that_its_tail_is_missing() {
+    let run = on_disk_that("network", allocating(MANY, "kill"));
+    let bytes = std::fs::read(run.path()).unwrap();
+    // Opening the original moves the ring into it, and out of the copy's reach.
+    assert_eq!(run.trace().damage(), []);
+    let copy = Trace::from_bytes(Path::new("copy.gmt"), bytes).unwrap();
+    assert_eq!(copy.damage(), [Damage::MissingTail]);
+}
+
+#[test]
 fn a_stalled_recorder_never_holds_the_program_and_the_loss_is_counted() {
     let run = on_disk_that("stalls", allocating(MANY, "exit"));
     assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
@@ -79,6 +96,7 @@ fn a_disk_that_fills_gives_one_line_and_a_readable_trace() {
     assert_eq!(run.output.status.code(), OWN_EXIT_CODE);
     run.assert_one_warning(&["No space left"]);
     assert!(run.process()["lost_events"].as_u64().unwrap() > 0);
+    assert_eq!(run.report()["leaks"], serde_json::json!([]), "a lost free is no leak");
 }
 
 #[test]

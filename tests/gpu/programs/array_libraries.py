@@ -22,6 +22,7 @@ def with_jax(values):
 
 
 def with_numba(values):
+    np.row_stack = np.vstack  # numba-cuda may still expect this name, which NumPy 2.5 dropped
     from numba import cuda
 
     @cuda.jit
