@@ -79,7 +79,7 @@ fn ten_million_events_under_a_cap_keep_the_early_block_the_peak_and_the_failure(
     assert_eq!(report["processes"][0]["memory"]["device"]["peak_bytes"], 12u64 << 30);
     assert_has_line(&report["top_sites"][0]["stack"], "long_run.c", "spike");
     assert_has_line(&report["ooms"][0]["stack"], "long_run.c", "fatal");
-    assert_has_line(&report["ooms"][0]["culprits"][0]["stack"], "long_run.c", "weights");
+    assert_has_line(&report["top_sites"][1]["stack"], "long_run.c", "weights");
 }
 
 #[test]
