@@ -54,3 +54,32 @@ fn a_users_own_sitecustomize_still_runs_and_the_path_is_as_without_us() {
     std::fs::remove_file(&own).unwrap();
     assert_eq!(text(&run_python(folder.path()).args(["-c", ""]).output().unwrap().stderr), "");
 }
+
+/// The notes on a program whose one large allocation comes from a function in `file`.
+fn notes_on(file: &str, function: &str, variables: &[(&str, &str)]) -> String {
+    let script = format!(
+        "import ctypes as c\n\
+         source = '''def {function}(): c.CDLL('libcudart.so.13').cudaMalloc(\
+         c.byref(c.c_void_p()), c.c_size_t(1 << 30))'''\n\
+         exec(compile(source, '/env/site-packages/{file}', 'exec')); {function}()"
+    );
+    let recorded = record(simulated("python3").args(["-c", &script]).envs(variables.to_vec()));
+    let notes = recorded.report()["processes"][0]["notices"].to_string();
+    assert_eq!(recorded.report_text().contains("pool is seen"), notes != "[]");
+    notes
+}
+
+#[test]
+fn a_pool_seen_from_outside_gets_a_note_with_the_setting_that_opens_it() {
+    for (file, variable, value) in [
+        ("jax/_src/api.py", "XLA_PYTHON_CLIENT_ALLOCATOR", "platform"),
+        ("tensorflow/python/ops.py", "TF_GPU_ALLOCATOR", "cuda_malloc_async"),
+    ] {
+        let notes = notes_on(file, "put", &[]);
+        assert!(notes.contains("1.00 GiB") && notes.contains(&format!("{variable}={value}")));
+        assert_eq!(notes_on(file, "put", &[(variable, value)]), "[]");
+    }
+    assert!(notes_on("rmm/rmm.py", "reinitialize", &[]).contains("pool_allocator=False"));
+    assert!(notes_on("cupy/_creation/basic.py", "empty", &[]).contains("gpumemtrace run"));
+    assert_eq!(notes_on("numba/cuda/api.py", "to_device", &[]), "[]");
+}

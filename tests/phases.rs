@@ -42,8 +42,7 @@ fn build(name: &str, flags: &[&str], folder: &tempfile::TempDir) -> Option<PathB
 
 fn python(script: &str) -> Command {
     let mut command = simulated("python3");
-    let path = [simulation().join("site-packages"), repository().join("python")];
-    command.env("PYTHONPATH", std::env::join_paths(path).unwrap()).args(["-c", script]);
+    command.args(["-c", script]);
     command
 }
 
@@ -110,4 +109,22 @@ fn endless_numbered_names_do_not_grow_the_dictionary() {
 #[test]
 fn the_environment_is_left_as_it_was() {
     assert!(!record(&mut Command::new("env")).stdout().contains("NVTX"));
+}
+
+#[test]
+fn the_report_places_the_failure_and_the_peak_in_their_phase() {
+    let recorded = record_any(example("phased_job.py").env("RANK", "1"));
+    let report = recorded.report();
+    assert_eq!(report["ooms"][0]["phase"], "eval > logits");
+    let phases = report["processes"][0]["phases"].as_array().unwrap();
+    let figures = |name: &str| {
+        let phase = phases.iter().find(|phase| phase["name"] == name).unwrap();
+        ["runs", "peak_bytes", "growth_bytes"].map(|key| phase[key].as_u64().unwrap())
+    };
+    assert_eq!(figures("setup"), [1, 28 * MIB, 28 * MIB]);
+    assert_eq!(figures("step #"), [10, 64 * MIB, 0]);
+    assert_eq!(figures("logits"), [1, 232 * MIB, 200 * MIB]);
+    let text = recorded.report_text().split_whitespace().collect::<Vec<_>>().join(" ");
+    assert_eq!(text.matches("in phase eval > logits").count(), 2, "{text}");
+    assert!(text.contains("step #") && !text.contains('\x1b'), "{text}");
 }

@@ -4,9 +4,11 @@
 
 pub mod analysis;
 mod error;
+pub mod export;
 mod import;
 pub mod input;
 pub mod model;
+pub mod phases;
 mod pickle;
 pub mod simulate;
 pub mod symbols;

@@ -43,9 +43,9 @@ pub fn gpumemtrace() -> Command {
 pub fn simulated(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command.env("LD_LIBRARY_PATH", format!("{0}/lib:{0}/nvml", simulation().display()));
-    command
-        .env("PYTHONPATH", simulation().join("site-packages"))
-        .env("PYTHONDONTWRITEBYTECODE", "1");
+    let python_path = [simulation().join("site-packages"), repository().join("python")];
+    command.env("PYTHONPATH", std::env::join_paths(python_path).unwrap());
+    command.env("PYTHONDONTWRITEBYTECODE", "1");
     command
 }
 

@@ -12,6 +12,7 @@
 //! | blocks by line or call path | [`Sites::group`], [`Sites::call_tree`], [`difference`] |
 //! | failures | [`Model::failures`], [`Model::verdict`], [`Model::death`] |
 //! | leaks and iterations | [`Model::leaks`], [`Model::steps`], [`Model::bad_frees`] |
+//! | named phases and marks | [`Model::phases`] |
 //! | physical GPUs | [`Job::gpus`] |
 
 mod call_tree;
@@ -50,6 +51,7 @@ pub use timeline::{Column, Grouping, Layer, Span, Timeline};
 use crate::analysis::calls::CallLog;
 use crate::analysis::failures::FailureLog;
 use crate::analysis::{Failure, Leak, Steps, Verdict};
+use crate::phases::Phases;
 use crate::symbols::Symbols;
 use crate::trace::{Ended, Trace};
 use cursor::Checkpoints;
@@ -78,6 +80,7 @@ pub struct Model {
     failures: FailureLog,
     verdicts: Vec<OnceLock<Verdict>>,
     pub(crate) calls: CallLog,
+    phases: Phases,
 }
 
 impl Model {
@@ -148,6 +151,15 @@ impl Model {
     /// [`Ledger::coarse_timeline`]. Its span is in events if the trace has no times.
     pub fn timeline(&self) -> &Timeline {
         &self.timeline
+    }
+
+    pub fn phases(&self) -> &Phases {
+        &self.phases
+    }
+
+    /// The phases that were open after `position` events, as in `epoch 3 > eval`.
+    pub fn phase_at(&self, position: u64) -> Option<String> {
+        self.phases.path_at(position, self.trace.dictionary())
     }
 
     /// The program's main loop, if it has one.

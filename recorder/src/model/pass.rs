@@ -12,6 +12,7 @@ use crate::analysis::calls::CallLog;
 use crate::analysis::failures::FailureLog;
 use crate::analysis::leaks::LeakFinder;
 use crate::analysis::steps::Steps;
+use crate::phases::Phases;
 use crate::symbols::Symbols;
 use crate::trace::Trace;
 use gpumemtrace_capture::Event;
@@ -26,6 +27,7 @@ struct Pass<'a> {
     leaks: LeakFinder<'a>,
     failures: FailureLog,
     calls: CallLog,
+    phases: Phases,
 }
 
 impl Pass<'_> {
@@ -35,6 +37,7 @@ impl Pass<'_> {
         self.activity.event(event, ledger);
         self.failures.event(event, position, || self.leaks.at_failure(&self.activity, event));
         self.calls.event(event, position, ledger);
+        self.phases.event(event, ledger);
     }
 }
 
@@ -72,6 +75,7 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         leaks: LeakFinder::new(&sites),
         failures: FailureLog::default(),
         calls: CallLog::default(),
+        phases: Phases::default(),
     };
     let mut cursor = Cursor::start(&trace, &mut pass);
     let mut checkpoints = Checkpoints::new(&cursor, budget - budget / 4);
@@ -87,7 +91,8 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         checkpoints.offer(&cursor);
         meter.tick()?;
     }
-    let Pass { timeline, activity, leaks, failures, calls } = pass;
+    let Pass { timeline, activity, leaks, failures, calls, mut phases } = pass;
+    phases.finish(cursor.ledger());
     let timeline = timeline.finish(&cursor);
     let end = cursor.into_state();
     let growth = leaks.at_end(&activity);
@@ -113,5 +118,6 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         growth,
         failures,
         calls,
+        phases,
     })
 }

@@ -2,9 +2,11 @@
 
 mod read;
 mod value;
+mod write;
 
 pub use read::read;
 pub use value::{Node, Pickle};
+pub use write::{Shared, Writer};
 
 /// The opcodes, under the names that Python's `pickletools` gives them.
 mod op {
@@ -38,6 +40,7 @@ mod op {
     pub const EMPTY_TUPLE: u8 = b')';
     pub const TUPLE: u8 = b't';
     pub const TUPLE1: u8 = 0x85;
+    pub const TUPLE2: u8 = 0x86;
     pub const TUPLE3: u8 = 0x87;
     pub const EMPTY_SET: u8 = 0x8f;
     pub const ADDITEMS: u8 = 0x90;

@@ -4,8 +4,11 @@ mod bundle;
 mod demo;
 mod diff;
 mod doctor;
+mod export;
 mod lib_path;
+mod manual;
 mod moment;
+mod output_file;
 mod python_startup;
 mod report;
 mod run;
@@ -18,7 +21,7 @@ mod simulate;
 
 use crate::text::printable;
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use gpumemtrace_recorder::model::{Job, Progress};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::io::{self, Write};
@@ -45,6 +48,9 @@ enum Command {
     LibPath(lib_path::Arguments),
     Doctor(doctor::Arguments),
     Simulate(simulate::Arguments),
+    Export(export::Arguments),
+    Completions(manual::Completions),
+    Man(manual::ManPage),
 }
 
 /// Runs the program. Every error exits with 2.
@@ -59,6 +65,9 @@ pub fn main(bundle: &Bundle) -> ExitCode {
         Command::LibPath(arguments) => lib_path::run(arguments, bundle),
         Command::Doctor(arguments) => doctor::run(arguments, bundle),
         Command::Simulate(arguments) => simulate::run(arguments),
+        Command::Export(arguments) => export::run(arguments),
+        Command::Completions(arguments) => manual::completions(arguments, Arguments::command()),
+        Command::Man(_) => manual::man(Arguments::command()),
     };
     outcome.unwrap_or_else(|error| {
         warn(&format!("{error:#}"));

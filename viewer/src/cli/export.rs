@@ -1,0 +1,164 @@
+//! `gpumemtrace export`.
+
+use super::moment::When;
+use super::output_file::{self, Output};
+use super::warn;
+use anyhow::{Context, Result, ensure};
+use clap::builder::PossibleValuesParser;
+use gpumemtrace_recorder::export::{self, TABLES, Table};
+use gpumemtrace_recorder::model::{Job, Model, Moment};
+use gpumemtrace_recorder::words;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace export -o memory.svg
+  gpumemtrace export train.gmt --format torch --at oom -o snapshot.pickle
+  gpumemtrace export traces/ --format parquet -o tables/
+  gpumemtrace export --format folded | flamegraph.pl > peak.svg";
+
+/// Convert to the format of another tool
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// What to write [default: by the extension of FILE]
+    #[arg(short, long, ignore_case = true)]
+    format: Option<Format>,
+    /// Where to write. For parquet, a folder gets every table [default: standard output]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// For pprof, folded, svg and torch: the moment, as for `snapshot` [default: peak; for torch, end]
+    #[arg(long, value_name = "WHEN")]
+    at: Option<When>,
+    /// For csv and parquet [default: allocations]
+    #[arg(long, value_parser = PossibleValuesParser::new(TABLES.iter().map(|table| table.name)))]
+    table: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    /// A snapshot for PyTorch's memory_viz (.pickle)
+    Torch,
+    /// Levels, phases and calls over time (.pftrace)
+    Perfetto,
+    /// A heap profile (.pb.gz)
+    Pprof,
+    /// Stacks for flame graph tools (.folded)
+    Folded,
+    /// A picture of the timeline and a flame graph (.svg)
+    Svg,
+    /// One table (.csv)
+    Csv,
+    /// One table (.parquet), or a folder of them all
+    Parquet,
+}
+
+impl Format {
+    fn of(file: &Path) -> Option<Self> {
+        let name = file.to_string_lossy().to_ascii_lowercase().replace(".pb.gz", ".pprof");
+        Some(match name.rsplit_once('.')?.1 {
+            "pickle" | "pkl" => Self::Torch,
+            "pftrace" | "perfetto" | "perfetto-trace" => Self::Perfetto,
+            "pprof" => Self::Pprof,
+            "folded" | "collapsed" => Self::Folded,
+            "svg" => Self::Svg,
+            "csv" => Self::Csv,
+            "parquet" => Self::Parquet,
+            _ => return None,
+        })
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    use Format::*;
+    let file = arguments.output.as_deref().filter(|&file| file != "-");
+    let format = arguments.format.or_else(|| Format::of(file?));
+    let format =
+        format.context("name a --format: torch, perfetto, pprof, folded, svg, csv or parquet")?;
+    let is_table = matches!(format, Csv | Parquet);
+    ensure!(is_table || arguments.table.is_none(), "--table is for csv and parquet");
+    ensure!(
+        arguments.at.is_none() || !(is_table || format == Perfetto),
+        "this format holds the whole run, so --at does not apply"
+    );
+    ensure!(
+        file.is_some() || matches!(format, Folded | Svg | Csv) || !io::stdout().is_terminal(),
+        "this format is not text: name a file with -o"
+    );
+    let is_chosen = |table: &&Table| arguments.table.as_ref().is_none_or(|name| name == table.name);
+    let tables: Vec<&Table> = TABLES.iter().filter(is_chosen).collect();
+    let at = arguments.at.unwrap_or(if format == Torch { When::End } else { When::Peak });
+
+    let job = super::load(&arguments.paths)?;
+    match file {
+        Some(folder) if format == Parquet && output_file::is_folder(folder) => {
+            write_data_set(&job, &tables, folder)?;
+        }
+        _ => output_file::write(file, &job, |out| write(&job, format, tables[0], at, out))?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn write(job: &Job, format: Format, table: &Table, at: When, out: &mut Output) -> Result<()> {
+    match format {
+        Format::Torch => {
+            let model = one_process(job);
+            let dropped = export::torch(model, at.find(model)?, out)?;
+            if dropped > 0 {
+                let count = words::count(dropped);
+                warn(&format!("left out the first {count} steps of history; --at moves its end"));
+            }
+        }
+        Format::Svg => {
+            let model = one_process(job);
+            export::svg(model, profile_moment(model, at)?, out)?;
+        }
+        Format::Perfetto => export::perfetto(&job.processes, out)?,
+        Format::Pprof => export::pprof(&all_moments(job, at)?, out)?,
+        Format::Folded => export::folded(&all_moments(job, at)?, out)?,
+        Format::Csv => export::csv(&job.processes, table, out)?,
+        Format::Parquet => export::parquet(&job.processes, table, out)?,
+    }
+    Ok(())
+}
+
+fn write_data_set(job: &Job, tables: &[&Table], folder: &Path) -> Result<()> {
+    for (model, table) in job.processes.iter().flat_map(|it| tables.iter().map(move |t| (it, t))) {
+        let file = folder.join(export::parquet_part(model, table));
+        let parent = file.parent().unwrap_or(folder);
+        std::fs::create_dir_all(parent)
+            .with_context(|| format!("cannot create {}", parent.display()))?;
+        let models = std::slice::from_ref(model);
+        output_file::write(Some(&file), job, |out| Ok(export::parquet(models, table, out)?))?;
+    }
+    Ok(())
+}
+
+/// For a format that holds one process.
+fn one_process(job: &Job) -> &Model {
+    let model = &job.processes[job.focus()];
+    if job.processes.len() > 1 {
+        warn(&format!("this format holds one process: taking {}", model.name()));
+    }
+    model
+}
+
+/// The blocks at the peak are known even after the size cap has dropped its events.
+fn profile_moment(model: &Model, at: When) -> Result<Moment> {
+    if at == When::Peak { Ok(model.peak()) } else { at.find(model) }
+}
+
+/// Leaves out the processes that have no such moment, such as the ranks that did not fail.
+fn all_moments(job: &Job, at: When) -> Result<Vec<(&Model, Moment)>> {
+    profile_moment(&job.processes[job.focus()], at)?;
+    Ok(job
+        .processes
+        .iter()
+        .filter_map(|model| Some((model, profile_moment(model, at).ok()?)))
+        .collect())
+}
