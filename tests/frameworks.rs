@@ -10,7 +10,7 @@ use std::process::Command;
 fn run_python(folder: &Path) -> Command {
     let mut command = gpumemtrace();
     command.envs(simulated("").get_envs().filter_map(|(name, value)| Some((name, value?))));
-    let path = [folder.to_owned(), repository().join("fixtures/cupy")];
+    let path = [folder.to_owned(), repository().join("fixtures/cupy/site-packages")];
     command.env("PYTHONPATH", std::env::join_paths(path).unwrap());
     command.args(["run", "--quiet", "-o"]).arg(folder).args(["--", "python3"]);
     command

@@ -11,6 +11,7 @@ mod explain;
 pub(crate) mod failures;
 mod growth;
 pub(crate) mod leaks;
+mod pools;
 pub(crate) mod steps;
 mod suppressions;
 mod verdict;

@@ -10,7 +10,7 @@ const PACKAGE_FOLDERS: &str = "/site-packages/ /dist-packages/";
 const FRAMEWORK_FOLDERS: &str = "/torch/nn/ /torch/autograd/ /torch/optim/ /torch/cuda/ /torch/_
     /torch/utils/ /torch/amp/ /torch/distributed/ /torch/fx/ /torch/functional.py /jax/_src/
     /torch/serialization.py /torch/storage.py /torchinductor_ /torch_compile_cache/ /.triton/
-    /transformers_modules/ /gpumemtrace_cupy.py";
+    /transformers_modules/";
 const FRAMEWORK_PACKAGES: &str = "torch triton cupy cupyx cupy_backends jax jaxlib numba numba_cuda
     numpy cuda rmm tensorflow keras";
 const GENERATED_PYTHON: &str = "<eval_with_key> <frozen <cupy <numba <lambda_ <@ <__array_function";
@@ -71,6 +71,7 @@ fn of_python(file: &str) -> Role {
     if is_launcher
         || file.starts_with("<frozen importlib")
         || file == "<frozen runpy>"
+        || file.ends_with("/gpumemtrace_cupy.py")
         || standard.is_some_and(|module| starts_with_any(module, PYTHON_START_UP))
     {
         Role::Plumbing

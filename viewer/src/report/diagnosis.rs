@@ -155,9 +155,10 @@ fn verdict(page: &mut Page, model: &Model, index: usize, within: &str) {
     let (failure, verdict) = (&model.failures()[index], model.verdict(index));
     let went_on = if failure.was_survived() { " (the program went on)" } else { "" };
     let (time, cause) = (duration(failure.event.time), verdict.cause.label());
+    let phase = super::phases::clause(model, failure.position + 1);
     page.section(
         Tone::Alarm,
-        format!("Out of memory after {time}{within}{went_on}. Cause: {cause}."),
+        format!("Out of memory after {time}{within}{phase}{went_on}. Cause: {cause}."),
     );
     page.paragraph(Tone::Plain, "  ", format!("{}.", verdict.request));
     verdict.reasons.iter().for_each(|reason| page.paragraph(Tone::Plain, "  ", reason));

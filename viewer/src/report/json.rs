@@ -77,6 +77,7 @@ fn process(model: &Model) -> Value {
             "purposes": model.sites().purposes(model.ledger().blocks_at_peak()),
         },
         "steps": steps,
+        "phases": super::phases::json(model),
         "cards": Value::from_iter(devices.iter().map(|it| card_json(it.device, &it.card))),
         "overhead": tallies(model.overheads()),
         "managed_sites": Value::from_iter(model.managed_sites().iter().map(site_json)),
@@ -84,7 +85,7 @@ fn process(model: &Model) -> Value {
         "host_memory": model.host_memory(),
         "damage": Value::from_iter(trace.damage().iter().map(ToString::to_string)),
         "coverage_gaps": trace.dictionary().coverage_gaps,
-        "notices": trace.dictionary().notices,
+        "notices": model.notices(),
     })
 }
 
@@ -111,6 +112,7 @@ fn failure(model: &Model, index: usize) -> Value {
         "time": seconds(failure.event.time),
         "device": failure.event.device,
         "thread": model.thread_name(failure.event.thread),
+        "phase": model.phase_at(failure.position + 1),
         "call": model.trace().dictionary().api(failure.event.api),
         "requested_bytes": failure.requested_bytes,
         "recovered": failure.recovered,

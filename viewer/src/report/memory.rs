@@ -19,7 +19,8 @@ pub fn peak(page: &mut Page, model: &Model, within: &str) {
         return page.section(Tone::Heading, format!("No device memory was allocated{within}."));
     }
     let (bytes, time) = (Bytes(peak.bytes), duration(peak.time));
-    page.section(Tone::Heading, format!("Peak{within}: {bytes} in use, after {time}"));
+    let phase = super::phases::clause(model, peak.position);
+    page.section(Tone::Heading, format!("Peak{within}: {bytes} in use, after {time}{phase}"));
     parts::sites(page, &model.top_sites(), MOST_SITES);
     let purposes = model.sites().purposes(model.ledger().blocks_at_peak());
     if purposes.len() > 1 {

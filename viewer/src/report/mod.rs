@@ -6,6 +6,7 @@ mod job;
 mod json;
 mod memory;
 mod parts;
+mod phases;
 mod pool;
 pub mod snapshot;
 mod text;

@@ -17,6 +17,7 @@ impl Report<'_> {
         memory::peak(&mut page, model, &self.within(model));
         memory::cards(&mut page, model);
         memory::apart(&mut page, model);
+        super::phases::text(&mut page, model);
         self.unfreed(&mut page, model);
         job::gpus(&mut page, self.job);
         totals(&mut page, model);
@@ -77,7 +78,7 @@ fn notes_of(model: &Model) -> Vec<String> {
         notes
             .push(format!("Calls that are not recorded: {}.", dictionary.coverage_gaps.join(", ")));
     }
-    notes.extend(dictionary.notices.iter().cloned());
+    notes.extend(model.notices());
     notes
 }
 

@@ -1,0 +1,39 @@
+//! The report's account of the phases that a program named.
+
+use crate::text::{Page, Tone};
+use gpumemtrace_capture::Bytes;
+use gpumemtrace_recorder::model::Model;
+use gpumemtrace_recorder::words::{counted, duration};
+use serde_json::{Value, json};
+
+const MOST_PHASES: usize = 6;
+const MOST_IN_JSON: usize = 1000;
+
+/// `, in phase epoch 3 > eval`, or nothing.
+pub fn clause(model: &Model, position: u64) -> String {
+    model.phase_at(position).map(|path| format!(", in phase {path}")).unwrap_or_default()
+}
+
+pub fn text(page: &mut Page, model: &Model) {
+    let phases = model.phases().totals(model.trace().dictionary());
+    if phases.is_empty() {
+        return;
+    }
+    page.section(Tone::Heading, "Phases: the most in use, and what each added over all its runs");
+    for phase in phases.iter().take(MOST_PHASES) {
+        let sign = if phase.growth_bytes < 0 { '-' } else { '+' };
+        let growth = format!("{sign}{}", Bytes(phase.growth_bytes.unsigned_abs()));
+        let (peak, runs) = (Bytes(phase.peak_bytes), counted(phase.runs, "run"));
+        let (time, name) = (duration(phase.nanoseconds), &phase.name);
+        page.line(Tone::Plain, format!("  {peak:>9} {growth:>10} {runs:>11} {time:>8}  {name}"));
+    }
+    if let Some(more @ 1..) = phases.len().checked_sub(MOST_PHASES) {
+        page.line(Tone::Plain, format!("  and {more} more, in the report with --json"));
+    }
+}
+
+pub fn json(model: &Model) -> Value {
+    let mut phases = model.phases().totals(model.trace().dictionary());
+    phases.truncate(MOST_IN_JSON);
+    json!(phases)
+}
