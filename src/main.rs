@@ -1,5 +1,6 @@
 //! The `gpumemtrace` program: the command line, with what build.rs made for it to embed.
 
+mod calibrate;
 mod probe;
 
 use gpumemtrace_viewer::cli::{self, Bundle};
@@ -31,5 +32,6 @@ fn main() -> std::process::ExitCode {
             "demo/solver.c"
         ],
         probe: probe::allocate_and_free,
+        calibration_probe: calibrate::copy_every_kind,
     })
 }

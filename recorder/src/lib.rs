@@ -13,6 +13,7 @@ mod pickle;
 pub mod simulate;
 pub mod symbols;
 pub mod trace;
+pub mod transfers;
 pub mod words;
 
 pub use error::{Error, Problem};

@@ -29,6 +29,14 @@ pub fn duration(nanoseconds: u64) -> String {
     }
 }
 
+/// Bytes a second as `12.3 GB/s`, in the decimal units that links are rated in.
+pub fn rate(bytes_per_second: u64) -> String {
+    match bytes_per_second as f64 / 1e6 {
+        mega @ ..1000.0 => format!("{mega:.1} MB/s"),
+        mega => format!("{:.1} GB/s", mega / 1000.0),
+    }
+}
+
 /// `part` as a whole percentage of `whole`.
 pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.0}%", 100.0 * part as f64 / whole.max(1) as f64)

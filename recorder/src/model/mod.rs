@@ -13,6 +13,7 @@
 //! | failures | [`Model::failures`], [`Model::verdict`], [`Model::death`] |
 //! | leaks and iterations | [`Model::leaks`], [`Model::steps`], [`Model::bad_frees`] |
 //! | named phases and marks | [`Model::phases`] |
+//! | copies, and what wastes time | [`Model::transfers`], [`Job::findings`] |
 //! | physical GPUs | [`Job::gpus`] |
 
 mod call_tree;
@@ -54,6 +55,7 @@ use crate::analysis::{Failure, Leak, Steps, Verdict};
 use crate::phases::Phases;
 use crate::symbols::Symbols;
 use crate::trace::{Ended, Trace};
+use crate::transfers::{TransferLog, Transfers};
 use cursor::Checkpoints;
 use gpumemtrace_capture::definition::Process;
 use gpumemtrace_capture::ledger::Ledger;
@@ -81,6 +83,8 @@ pub struct Model {
     verdicts: Vec<OnceLock<Verdict>>,
     pub(crate) calls: CallLog,
     phases: Phases,
+    pub(crate) transfer_log: TransferLog,
+    pub(crate) transfers: OnceLock<Transfers>,
 }
 
 impl Model {

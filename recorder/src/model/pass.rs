@@ -15,6 +15,7 @@ use crate::analysis::steps::Steps;
 use crate::phases::Phases;
 use crate::symbols::Symbols;
 use crate::trace::Trace;
+use crate::transfers::TransferLog;
 use gpumemtrace_capture::Event;
 use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
 use std::sync::OnceLock;
@@ -28,6 +29,7 @@ struct Pass<'a> {
     failures: FailureLog,
     calls: CallLog,
     phases: Phases,
+    transfers: TransferLog,
 }
 
 impl Pass<'_> {
@@ -38,6 +40,7 @@ impl Pass<'_> {
         self.failures.event(event, position, || self.leaks.at_failure(&self.activity, event));
         self.calls.event(event, position, ledger);
         self.phases.event(event, ledger);
+        self.transfers.event(event, ledger);
     }
 }
 
@@ -46,12 +49,14 @@ impl Observer for Pass<'_> {
     fn born(&mut self, block: &Block) {
         self.timeline.born(block);
         self.activity.born(block);
+        self.transfers.born(block);
     }
 
     #[inline]
     fn died(&mut self, block: &Block, fate: Fate) {
         self.timeline.died(block, fate);
         self.activity.died(block, fate);
+        self.transfers.died(block, fate);
     }
 
     fn became_segment(&mut self, block: &Block) {
@@ -76,6 +81,7 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         failures: FailureLog::default(),
         calls: CallLog::default(),
         phases: Phases::default(),
+        transfers: TransferLog::new(start..trace.end_time()),
     };
     let mut cursor = Cursor::start(&trace, &mut pass);
     let mut checkpoints = Checkpoints::new(&cursor, budget - budget / 4);
@@ -91,7 +97,7 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         checkpoints.offer(&cursor);
         meter.tick()?;
     }
-    let Pass { timeline, activity, leaks, failures, calls, mut phases } = pass;
+    let Pass { timeline, activity, leaks, failures, calls, mut phases, transfers } = pass;
     phases.finish(cursor.ledger());
     let timeline = timeline.finish(&cursor);
     let end = cursor.into_state();
@@ -119,5 +125,7 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         failures,
         calls,
         phases,
+        transfer_log: transfers.finish(),
+        transfers: OnceLock::new(),
     })
 }

@@ -20,6 +20,8 @@ pub struct Bundle {
     pub demo: Files<'static>,
     /// Makes one allocation on a GPU, or says why it cannot.
     pub probe: fn() -> Result<(), String>,
+    /// Makes copies of every kind.
+    pub calibration_probe: fn() -> Result<(), String>,
 }
 
 impl Bundle {

@@ -26,6 +26,9 @@ print(*sys.version_info[:2], int(bool(sysconfig.get_config_var("Py_GIL_DISABLED"
 /// Say what would be seen on this machine, and what would not
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// Measure what copies cost on this GPU, for the savings that reports estimate
+    #[arg(long)]
+    calibrate: bool,
     /// Be the small CUDA program that the check records
     #[arg(long, hide = true)]
     probe: bool,
@@ -42,8 +45,10 @@ impl Checks {
 
 pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     if arguments.probe {
-        return super::print((bundle.probe)().err().unwrap_or_default())
-            .map(|()| ExitCode::SUCCESS);
+        let probe = if arguments.calibrate { bundle.calibration_probe } else { bundle.probe };
+        return super::print(probe().err().unwrap_or_default()).map(|()| ExitCode::SUCCESS);
+    } else if arguments.calibrate {
+        return super::calibrate::run(bundle);
     }
     let mut checks = Checks(Page::new(wants_colour(&std::io::stdout())));
     match bundle.library_path() {

@@ -1,6 +1,7 @@
 //! The command line: a file for each subcommand, and what they share.
 
 mod bundle;
+mod calibrate;
 mod demo;
 mod diff;
 mod doctor;

@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Print every way to save time, and the whole profile of copies and managed ranges
+    #[arg(long)]
+    transfers: bool,
     /// Exit with 1 on any of: leak, oom, 'peak>SIZE', late-free, unfreed, bad-free
     #[arg(long, value_name = "CONDITION", value_delimiter = ',', value_parser = condition)]
     fail_on: Vec<Condition>,
@@ -89,6 +92,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let report = Report::new(&job, suppressions);
     super::print(match arguments.json {
         true => format!("{:#}\n", report.json()),
+        false if arguments.transfers => report.transfers_text(wants_colour(&std::io::stdout())),
         false => report.text(wants_colour(&std::io::stdout())),
     })?;
     let breaches: Vec<String> =

@@ -2,6 +2,7 @@
 
 use super::Report;
 use super::parts::{card_json, extended, memory_name, seconds, site_json, stack_json};
+use super::transfers::json as waste;
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::{Direction, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind, Tally};
@@ -23,7 +24,7 @@ impl Report<'_> {
             "ooms": Value::from_iter(ooms),
             "leaks": Value::from_iter(self.leaks.iter().map(|(model, it)| leak(model, it))),
             "bad_frees": Value::from_iter(self.bad_frees.iter().map(|(model, it)| bad_free(model, it))),
-            "findings": [],
+            "findings": Value::from_iter(self.findings.iter().map(|(model, it)| waste::finding(model, it))),
             "gpus": Value::from_iter(job.gpus().iter().map(|it| gpu(job, it))),
             "imbalance": imbalance,
             "suppressed": self.suppressed,
@@ -82,6 +83,8 @@ fn process(model: &Model) -> Value {
         "overhead": tallies(model.overheads()),
         "managed_sites": Value::from_iter(model.managed_sites().iter().map(site_json)),
         "managed_hints": tallies(model.managed_hints()),
+        "managed_ranges": waste::managed_ranges(model),
+        "copies": waste::profile(model),
         "host_memory": model.host_memory(),
         "damage": Value::from_iter(trace.damage().iter().map(ToString::to_string)),
         "coverage_gaps": trace.dictionary().coverage_gaps,

@@ -10,9 +10,11 @@ mod phases;
 mod pool;
 pub mod snapshot;
 mod text;
+pub(crate) mod transfers;
 
 use gpumemtrace_recorder::analysis::{BadFree, Leak, Suppressions, Topic};
 use gpumemtrace_recorder::model::{Job, Model};
+use gpumemtrace_recorder::transfers::Finding;
 
 /// A job, and its findings less those that are suppressed.
 pub struct Report<'a> {
@@ -20,6 +22,7 @@ pub struct Report<'a> {
     /// What grows comes first, and the largest first within each kind.
     pub leaks: Vec<(&'a Model, Leak)>,
     pub bad_frees: Vec<(&'a Model, BadFree)>,
+    findings: Vec<(&'a Model, &'a Finding)>,
     suppressions: Suppressions,
     suppressed: usize,
 }
@@ -38,7 +41,7 @@ impl<'a> Report<'a> {
         });
         leaks.sort_by_key(|(_, leak)| (leak.kind, std::cmp::Reverse(leak.site.bytes)));
         let suppressed = found - leaks.len() - bad_frees.len();
-        Self { job, leaks, bad_frees, suppressions, suppressed }
+        Self { job, leaks, bad_frees, findings: job.findings(), suppressions, suppressed }
     }
 
     /// Whether a failure was neither retried with success nor suppressed.

@@ -19,6 +19,7 @@ impl Report<'_> {
         memory::apart(&mut page, model);
         super::phases::text(&mut page, model);
         self.unfreed(&mut page, model);
+        self.transfers_in_brief(&mut page, model);
         job::gpus(&mut page, self.job);
         totals(&mut page, model);
         super::pool::section(&mut page, model);

@@ -1,0 +1,102 @@
+//! What to do about each kind of finding, in the terms of the program that has it.
+
+use super::FindingKind::{self, *};
+use crate::model::{Model, Origin};
+use crate::symbols::FrameKind;
+
+/// Whether the line is PyTorch code. Any other gets its advice in CUDA C.
+pub(super) fn speaks_torch(model: &Model, origin: &Origin) -> bool {
+    let is_native = origin.line.as_ref().is_some_and(|line| line.kind == FrameKind::Native);
+    origin.library.as_deref() == Some("PyTorch")
+        || (!is_native && model.ledger().totals().tensor.allocations > 0)
+}
+
+/// `to_host` says that the data leaves the GPU, or for churn that the memory is the host's.
+pub(super) fn advice(kind: FindingKind, torch: bool, to_host: bool) -> &'static str {
+    match (kind, torch, to_host) {
+        (PageableCopy, true, false) => {
+            "Pin the source: DataLoader(pin_memory=True), or fill one tensor made with \
+             pin_memory=True; then .to(device, non_blocking=True)."
+        }
+        (PageableCopy, true, true) => {
+            "Make one tensor with torch.empty(..., pin_memory=True), and copy_() into it in place \
+             of .cpu()."
+        }
+        (PageableCopy, false, _) => {
+            "Allocate the host buffer once with cudaMallocHost, or pin it with cudaHostRegister."
+        }
+        (SmallCopies, true, false) => {
+            "torch.stack or torch.cat them on the CPU and call .to(device) once, or create them \
+             on the GPU."
+        }
+        (SmallCopies, true, true) => {
+            "torch.stack them on the GPU, and read them with one .cpu() or .tolist()."
+        }
+        (SmallCopies, false, _) => {
+            "Pack them into one buffer and copy that once, or use cudaMemcpyBatchAsync."
+        }
+        (StallingReads, true, _) => {
+            "Each .item(), .cpu() or `if tensor` empties the GPU's queue. Accumulate on the GPU \
+             (total += loss.detach()), and read every few dozen steps."
+        }
+        (StallingReads, false, _) => {
+            "Each read empties the GPU's queue. Keep the value on the GPU and read it less often, \
+             or cudaMemcpyAsync it to pinned memory and look a step later."
+        }
+        (BlockingCopies, true, _) => {
+            "Pass non_blocking=True, and copy the next batch under torch.cuda.stream(side) while \
+             this one computes."
+        }
+        (BlockingCopies, false, _) => {
+            "Use cudaMemcpyAsync on a second, non-blocking stream, with two buffers that take turns."
+        }
+        (RoundTrip, true, _) => {
+            "Keep the tensor on the GPU: replace the work between .cpu() and .to(device) with \
+             torch operations."
+        }
+        (RoundTrip, false, _) => {
+            "Keep the data on the GPU: do the host's part in a kernel, or send only what changed."
+        }
+        (UnalignedPitch, ..) => {
+            "Allocate it with cudaMallocPitch, and use the pitch that it returns."
+        }
+        (ZeroCopy, true, _) => {
+            "Upload many steps' inputs at once and slice them on the GPU, or pin them and pass \
+             non_blocking=True."
+        }
+        (ZeroCopy, false, _) => {
+            "If the kernel reads it once, drop the copy: let it read a buffer from \
+             cudaHostAlloc(cudaHostAllocMapped) directly."
+        }
+        (AllocationChurn, true, true) => "Make the pinned tensor once, and copy_() into it.",
+        (AllocationChurn, true, false) => {
+            "PyTorch's cache is being emptied or bypassed: take torch.cuda.empty_cache() out of \
+             the loop, and unset PYTORCH_NO_CUDA_MEMORY_CACHING. If memory is nearly full, try \
+             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        }
+        (AllocationChurn, false, true) => {
+            "Allocate the buffer once, outside the loop, and reuse it."
+        }
+        (AllocationChurn, false, false) => {
+            "Allocate once outside the loop, or use cudaMallocAsync; or, with no change to the \
+             program, run with GPUMEMTRACE_POOL=on."
+        }
+        (TooMuchPinned, true, _) => {
+            "Pin batches, not the data set: lower the DataLoader's num_workers and \
+             prefetch_factor. PyTorch keeps pinned blocks, rounded up to powers of two."
+        }
+        (TooMuchPinned, false, _) => "Stage the data through a few small pinned buffers.",
+        (ManagedNotPrefetched, ..) => {
+            "If the host fills it and kernels read it, call cudaMemPrefetchAsync before the \
+             launch, or run with GPUMEMTRACE_MANAGED=prefetch."
+        }
+        (ManagedPingPong, ..) => {
+            "Prefetch only the part that the other side needs. If both only read it, advise \
+             cudaMemAdviseSetReadMostly, which keeps a copy on each."
+        }
+        (ManagedOversubscribed, ..) => {
+            "Work through it in parts that fit, and prefetch each; advise \
+             cudaMemAdviseSetPreferredLocation on the host for what kernels seldom touch."
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The transfer profile as rows of text, for the report and the viewer alike.
+
+use gpumemtrace_capture::{Bytes, Direction, PER_THREAD_STREAM, StackId};
+use gpumemtrace_recorder::model::Model;
+use gpumemtrace_recorder::transfers::{
+    CopySite, Figure, Fit, ManagedRange, Source, Traffic, Transfers,
+};
+use gpumemtrace_recorder::words::{count, counted, duration, rate};
+use std::fmt::Display;
+
+pub const TRAFFIC_COLUMNS: &str = "    copies      bytes  host time   bandwidth";
+pub const FIT_COLUMNS: &str = "   latency   bandwidth  batch size";
+
+pub struct Table {
+    pub title: &'static str,
+    /// The columns' names, or a line that qualifies the rows.
+    pub header: &'static str,
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    text: String,
+    pub stack: Option<StackId>,
+}
+
+impl Row {
+    /// The text, and after it the line that its stack blames.
+    pub fn with_line(&self, model: &Model) -> String {
+        let line = self.stack.map(|stack| model.sites().origin(stack, false).brief());
+        format!("{}  {}", self.text, line.unwrap_or_default())
+    }
+
+    fn plain(text: String) -> Self {
+        Self { text, stack: None }
+    }
+
+    fn at(stack: StackId, text: String) -> Self {
+        Self { text, stack: Some(stack) }
+    }
+}
+
+/// Every table that has a row.
+pub fn tables(model: &Model) -> Vec<Table> {
+    let transfers = model.transfers();
+    let stream = |key: Option<(u8, u64)>| match key {
+        Some((device, 0)) => format!("GPU {device}, default stream"),
+        Some((device, PER_THREAD_STREAM)) => format!("GPU {device}, per-thread streams"),
+        Some((device, handle)) => format!("GPU {device}, stream {handle:#x}"),
+        None => "other streams".to_owned(),
+    };
+    let streams = transfers.streams.iter().map(|(key, it)| Row::plain(figures(it, stream(*key))));
+    let peers = transfers.peers.iter();
+    let peers =
+        peers.map(|((from, to), it)| Row::plain(figures(it, format!("GPU {from} to GPU {to}"))));
+    let table = |title, header, rows| Table { title, header, rows };
+    let mut tables = vec![
+        table("Copies by kind", TRAFFIC_COLUMNS, kinds(transfers)),
+        table("By line", TRAFFIC_COLUMNS, sites(transfers)),
+        table("By size", TRAFFIC_COLUMNS, sizes(transfers)),
+        table("By stream", TRAFFIC_COLUMNS, streams.collect()),
+        table("Between GPUs", TRAFFIC_COLUMNS, peers.collect()),
+        table("Each step", "    copies      bytes", step(transfers)),
+        table("Unusual", "", outliers(transfers)),
+        table("Cost of a copy", FIT_COLUMNS, fits(transfers)),
+        table("Managed ranges", "What was asked for. Faults move pages too.", managed(model)),
+    ];
+    tables.retain(|table| !table.rows.is_empty());
+    tables
+}
+
+fn figures(traffic: &Traffic, label: impl Display) -> String {
+    let (copies, bytes) = (count(traffic.count), Bytes(traffic.bytes));
+    let (time, speed) = (duration(traffic.host_time), or_dash(traffic.bandwidth().map(rate)));
+    format!("{copies:>10} {bytes:>10} {time:>10} {speed:>11}  {label}")
+}
+
+fn or_dash(text: Option<String>) -> String {
+    text.unwrap_or_else(|| "-".to_owned())
+}
+
+pub fn kinds(transfers: &Transfers) -> Vec<Row> {
+    transfers.routes.iter().map(|(route, it)| Row::plain(figures(it, route))).collect()
+}
+
+fn sites(transfers: &Transfers) -> Vec<Row> {
+    let row =
+        |site: &CopySite| Row::at(site.stack, figures(&site.traffic, format!("{:17}", site.route)));
+    transfers.sites.iter().map(row).collect()
+}
+
+fn sizes(transfers: &Transfers) -> Vec<Row> {
+    let most = transfers.sizes.values().map(|traffic| traffic.count).max().unwrap_or(1);
+    let row = |(&size, traffic): (&u64, &Traffic)| {
+        let bar = "#".repeat((16.0 * traffic.count as f64 / most as f64).ceil() as usize);
+        Row::plain(figures(traffic, format!("from {:>8} {bar}", Bytes(size))))
+    };
+    transfers.sizes.iter().map(row).collect()
+}
+
+fn step(transfers: &Transfers) -> Vec<Row> {
+    let Some(step) = &transfers.step else { return Vec::new() };
+    let rows = step.copies.iter().map(|it| {
+        Row::at(
+            it.stack,
+            format!("{:>10} {:>10}  {:17}", count(it.count), Bytes(it.bytes), it.route),
+        )
+    });
+    let (steps, length) = (counted(step.steps, "step"), duration(step.duration));
+    rows.chain([Row::plain(format!("{:23}{steps}, of {length} as a rule", ""))]).collect()
+}
+
+fn outliers(transfers: &Transfers) -> Vec<Row> {
+    transfers.outliers.iter().map(|it| Row::at(it.stack, format!("  {it}"))).collect()
+}
+
+pub fn fit_figures(fit: &Fit, label: impl Display) -> String {
+    let latency = or_dash(fit.latency.map(|it| format!("{:.1} us", it.value as f64 / 1e3)));
+    let bandwidth = or_dash(fit.bandwidth.map(|it| rate(it.value)));
+    let batch = or_dash(fit.batch_bytes().map(|bytes| Bytes(bytes).to_string()));
+    format!("{latency:>10} {bandwidth:>11} {batch:>11}  {label}")
+}
+
+fn fits(transfers: &Transfers) -> Vec<Row> {
+    let rows = transfers.fits().into_iter().map(|(route, fit)| {
+        let source = |figure: Figure| match figure.source {
+            Source::Trace => "this trace",
+            Source::Calibration => "calibration",
+            Source::Assumed => "usual for the card",
+        };
+        let mut sources: Vec<_> =
+            [fit.latency, fit.bandwidth].into_iter().flatten().map(source).collect();
+        sources.dedup();
+        Row::plain(fit_figures(&fit, format!("{route} ({})", sources.join(", "))))
+    });
+    rows.collect()
+}
+
+fn managed(model: &Model) -> Vec<Row> {
+    let rows = |range: &ManagedRange| {
+        let (prefetches, advices) = (count(range.prefetches), count(range.advices));
+        let title =
+            format!("{:>10}  {prefetches} prefetched, {advices} advised", Bytes(range.size));
+        let mut rows = vec![Row::at(range.stack, title)];
+        rows.extend(range.history.iter().map(|request| {
+            let by = if request.is_ours(model) { ", automatic" } else { "" };
+            Row::at(request.stack, format!("{:>22}  {request}{by}", duration(request.time)))
+        }));
+        rows
+    };
+    model.transfers().managed.iter().flat_map(rows).collect()
+}
+
+/// For each direction with traffic: its name, a strip of `width` levels, and the highest rate.
+pub fn strips(
+    transfers: &Transfers,
+    width: usize,
+    levels: &[char],
+) -> Vec<(String, String, String)> {
+    let (timeline, width) = (&transfers.timeline, width.max(1));
+    let group = timeline.columns.len().div_ceil(width);
+    let strip = |direction: Direction| {
+        let sum =
+            |part: &[[u64; 4]]| part.iter().map(|it| it[direction as usize] as f64).sum::<f64>();
+        let cells: Vec<f64> = timeline.columns.chunks(group).map(sum).collect();
+        let most = Some(cells.iter().copied().fold(0.0, f64::max)).filter(|&most| most > 0.0)?;
+        let level = |cell: &f64| levels[(cell / most * (levels.len() - 1) as f64).ceil() as usize];
+        let fastest = most * 1e9 / (timeline.column_time as f64 * group as f64);
+        Some((
+            direction.key().replace('_', " "),
+            cells.iter().map(level).collect(),
+            rate(fastest as u64),
+        ))
+    };
+    Direction::ALL.into_iter().filter_map(strip).collect()
+}
