@@ -48,10 +48,6 @@ impl Deferred {
         self.bytes += block.own_bytes();
     }
 
-    pub fn unfenced(&self) -> usize {
-        self.unfenced
-    }
-
     pub fn batches(&self) -> usize {
         self.batches.len()
     }

@@ -5,14 +5,14 @@ use rustc_hash::FxHashMap;
 use crate::classes::{Chunk, Class};
 use crate::deferred::{Deferred, Freed};
 use crate::directory::Directory;
+use crate::lanes::Lane;
 use crate::mapped::{MAX_MAPPED, Mapped};
 use crate::pages::Pages;
 use crate::upstream::{Metered, Upstream};
 use crate::whole::{self, Whole};
 use crate::{Backing, Block, Lookup, MAX_SHARED, PAGE, Settings};
 
-/// Deferred frees share a fence until they are this many, or this share of the memory in use.
-const BATCH_BLOCKS: usize = 64;
+/// Deferred frees share a fence until they fill a lane, or are this share of the memory in use.
 const BATCH_DIVISOR: u64 = 48;
 const MIN_BATCH_BYTES: u64 = 16 << 20;
 /// With this many batches in flight, an allocation waits for the oldest rather than grow the pool.
@@ -81,7 +81,7 @@ impl<U: Upstream> Heap<U> {
             if let Some(found) = reuse(self) {
                 return Some(found);
             }
-            if !self.reclaim_batch(self.deferred.batches() >= MAX_BATCHES) {
+            if !self.reclaim_batch(self.deferred.batches() >= MAX_BATCHES, None) {
                 break;
             }
         }
@@ -170,24 +170,30 @@ impl<U: Upstream> Heap<U> {
         }
     }
 
-    pub fn defer(&mut self, blocks: impl Iterator<Item = Freed>) {
-        blocks.for_each(|block| self.deferred.push(block));
-    }
-
-    /// Closes the batch of deferred frees if it is full.
-    pub fn seal_full_batch(&mut self) {
+    /// Adds a block to the open batch, and fences that if it is full. A small block comes only when its lane is.
+    pub fn defer(&mut self, freed: Freed, lane: &Lane) {
+        self.deferred.push(freed);
         let used = self.whole.used_bytes + self.mapped.as_ref().map_or(0, Mapped::used_bytes);
         let batch_bytes = (used / BATCH_DIVISOR).max(MIN_BATCH_BYTES);
-        if self.deferred.unfenced() >= BATCH_BLOCKS || self.deferred.unfenced_bytes >= batch_bytes {
-            while self.reclaim_batch(false) {}
+        if matches!(freed, Freed::Shared(_)) || self.deferred.unfenced_bytes >= batch_bytes {
+            self.take_deferred(lane);
+            while self.reclaim_batch(false, Some(lane)) {}
             self.deferred.seal(&mut self.source.upstream);
         }
     }
 
-    fn reclaim_batch(&mut self, wait: bool) -> bool {
+    pub fn take_deferred(&mut self, lane: &Lane) {
+        lane.drain_deferred().for_each(|chunk| self.deferred.push(Freed::Shared(chunk)));
+    }
+
+    /// Takes back the oldest batch if it is done. Its small blocks go to `lane` while that has room.
+    fn reclaim_batch(&mut self, wait: bool, lane: Option<&Lane>) -> bool {
         let passed = self.deferred.advance(wait, &mut self.source.upstream);
         while let Some(freed) = self.deferred.pop() {
-            self.recycle(freed);
+            match (freed, lane) {
+                (Freed::Shared(chunk), Some(lane)) if lane.keep(chunk) => {}
+                _ => self.recycle(freed),
+            }
         }
         passed
     }
@@ -195,7 +201,7 @@ impl<U: Upstream> Heap<U> {
     /// Fences every deferred free, and takes back those that are done.
     pub fn reclaim(&mut self, wait: bool) {
         self.deferred.seal(&mut self.source.upstream);
-        while self.reclaim_batch(wait) {}
+        while self.reclaim_batch(wait, None) {}
     }
 
     /// Releases what was freed before `time`, down to `floor` bytes held. True if anything went.

@@ -1,6 +1,7 @@
 //! The fast path: each thread's freed blocks, in atomic slots that any thread may empty.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -23,11 +24,12 @@ impl<const N: usize> Slots<N> {
         Self([const { AtomicU64::new(0) }; N])
     }
 
-    fn put(&self, chunk: Chunk, depth: usize) -> bool {
-        let mut slots = self.0.iter().take(depth);
-        slots.any(|slot| {
+    /// Fills the first empty one of `slots`, and says which that was.
+    fn put(&self, chunk: Chunk, mut slots: Range<usize>) -> Option<usize> {
+        let fill = |slot: &AtomicU64| {
             slot.load(Relaxed) == 0 && slot.compare_exchange(0, chunk.0, Release, Relaxed).is_ok()
-        })
+        };
+        slots.find(|&index| fill(&self.0[index]))
     }
 
     fn drain(&self) -> impl Iterator<Item = Chunk> {
@@ -39,6 +41,8 @@ impl<const N: usize> Slots<N> {
 pub(crate) struct Lane {
     ready: [Slots<READY_SLOTS>; CLASSES],
     deferred: Slots<DEFERRED_SLOTS>,
+    /// Where to look for an empty deferred slot. Only a hint.
+    next_deferred: AtomicUsize,
     pub allocations: AtomicU64,
     pub frees: AtomicU64,
 }
@@ -46,7 +50,8 @@ pub(crate) struct Lane {
 impl Lane {
     fn new() -> Box<Self> {
         let ready = std::array::from_fn(|_| Slots::new());
-        Box::new(Self { ready, deferred: Slots::new(), allocations: 0.into(), frees: 0.into() })
+        let (next_deferred, allocations, frees) = Default::default();
+        Box::new(Self { ready, deferred: Slots::new(), next_deferred, allocations, frees })
     }
 
     pub fn take(&self, class: Class) -> Option<Chunk> {
@@ -56,12 +61,14 @@ impl Lane {
     /// False if there is no room.
     pub fn keep(&self, chunk: Chunk) -> bool {
         let class = chunk.class();
-        self.ready[class.index()].put(chunk, (READY_BYTES >> class.size().ilog2()) as usize)
+        let depth = READY_SLOTS.min((READY_BYTES >> class.size().ilog2()) as usize);
+        self.ready[class.index()].put(chunk, 0..depth).is_some()
     }
 
     /// False if there is no room.
     pub fn defer(&self, chunk: Chunk) -> bool {
-        self.deferred.put(chunk, DEFERRED_SLOTS)
+        let slot = self.deferred.put(chunk, self.next_deferred.load(Relaxed)..DEFERRED_SLOTS);
+        slot.inspect(|slot| self.next_deferred.store(slot + 1, Relaxed)).is_some()
     }
 
     pub fn drain_ready(&self) -> impl Iterator<Item = Chunk> {
@@ -69,6 +76,7 @@ impl Lane {
     }
 
     pub fn drain_deferred(&self) -> impl Iterator<Item = Chunk> {
+        self.next_deferred.store(0, Relaxed);
         self.deferred.drain()
     }
 }
@@ -83,10 +91,13 @@ impl Lanes {
     pub fn mine(&self) -> &Lane {
         static THREADS: AtomicUsize = AtomicUsize::new(0);
         thread_local!(static LANE: Cell<usize> = const { Cell::new(LANES) });
-        if LANE.get() == LANES {
-            LANE.set(THREADS.fetch_add(1, Relaxed) % LANES);
-        }
-        self.0[LANE.get()].get_or_init(Lane::new)
+        let index = LANE.with(|lane| {
+            if lane.get() == LANES {
+                lane.set(THREADS.fetch_add(1, Relaxed) % LANES);
+            }
+            lane.get()
+        });
+        self.0[index].get_or_init(Lane::new)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Lane> {

@@ -1,5 +1,6 @@
 //! The pool as its users see it: a lock-free front for small blocks, over the locked heap.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -8,7 +9,7 @@ use crate::classes::Class;
 use crate::deferred::Freed;
 use crate::directory::Directory;
 use crate::heap::Heap;
-use crate::lanes::{Lane, Lanes};
+use crate::lanes::Lanes;
 use crate::upstream::Upstream;
 
 /// What stands behind the blocks above 1 MiB.
@@ -27,12 +28,14 @@ pub struct Settings {
     pub initial: u64,
     /// The pool refuses a request rather than hold more bytes than this.
     pub maximum: u64,
+    /// Whether to count allocations and frees, at the cost of an atomic operation on each.
+    pub counts_requests: bool,
 }
 
 impl Settings {
     /// Starts empty, and has no cap.
     pub fn new(backing: Backing) -> Self {
-        Self { backing, initial: 0, maximum: u64::MAX }
+        Self { backing, initial: 0, maximum: u64::MAX, counts_requests: true }
     }
 }
 
@@ -87,7 +90,7 @@ pub struct Counters {
 }
 
 pub struct Pool<U> {
-    initial: u64,
+    settings: Settings,
     directory: Directory,
     lanes: Lanes,
     heap: Mutex<Heap<U>>,
@@ -96,7 +99,7 @@ pub struct Pool<U> {
 impl<U: Upstream> Pool<U> {
     pub fn new(upstream: U, settings: Settings) -> Self {
         let heap = Mutex::new(Heap::new(upstream, settings));
-        Self { initial: settings.initial, directory: Directory::new(), lanes: Lanes::new(), heap }
+        Self { settings, directory: Directory::new(), lanes: Lanes::new(), heap }
     }
 
     fn heap(&self) -> MutexGuard<'_, Heap<U>> {
@@ -108,7 +111,7 @@ impl<U: Upstream> Pool<U> {
         let mut heap = self.heap();
         for lane in self.lanes.all() {
             lane.drain_ready().for_each(|chunk| heap.recycle(Freed::Shared(chunk)));
-            heap.defer(lane.drain_deferred().map(Freed::Shared));
+            heap.take_deferred(lane);
         }
         heap
     }
@@ -120,7 +123,7 @@ impl<U: Upstream> Pool<U> {
         }
         let class = (size > 0).then(|| Class::of(size))?;
         let lane = self.lanes.mine();
-        let kept = lane.take(class).inspect(|_| _ = lane.allocations.fetch_add(1, Relaxed));
+        let kept = lane.take(class).inspect(|_| self.count(&lane.allocations));
         let chunk = kept.or_else(|| self.serve(size, |heap| heap.take_chunk(class)))?;
         self.directory.insert(chunk, size);
         Some(chunk.address())
@@ -137,7 +140,7 @@ impl<U: Upstream> Pool<U> {
         }
         let first_try = take(&mut self.heap());
         let taken = first_try.or_else(|| take(&mut self.gathered_heap()))?;
-        self.lanes.mine().allocations.fetch_add(1, Relaxed);
+        self.count(&self.lanes.mine().allocations);
         Some(taken)
     }
 
@@ -161,16 +164,18 @@ impl<U: Upstream> Pool<U> {
             (Disposal::Reuse, _) => self.heap().recycle(freed),
             (Disposal::Retire, _) => self.heap().retire(freed),
             (Disposal::Defer, Freed::Shared(chunk)) if lane.defer(chunk) => {}
-            (Disposal::Defer, _) => self.defer(freed, lane),
+            (Disposal::Defer, _) => self.heap().defer(freed, lane),
         }
-        lane.frees.fetch_add(u64::from(disposal != Disposal::Keep), Relaxed);
+        if disposal != Disposal::Keep {
+            self.count(&lane.frees);
+        }
         true
     }
 
-    fn defer(&self, freed: Freed, lane: &Lane) {
-        let mut heap = self.heap();
-        heap.defer(lane.drain_deferred().map(Freed::Shared).chain([freed]));
-        heap.seal_full_batch();
+    fn count(&self, counter: &AtomicU64) {
+        if self.settings.counts_requests {
+            counter.fetch_add(1, Relaxed);
+        }
     }
 
     pub fn lookup(&self, address: u64) -> Lookup {
@@ -194,7 +199,7 @@ impl<U: Upstream> Pool<U> {
         let mut heap = self.gathered_heap();
         heap.reclaim(false);
         heap.now = now;
-        heap.release_idle(now.saturating_sub(idle), self.initial);
+        heap.release_idle(now.saturating_sub(idle), self.settings.initial);
     }
 
     /// Drops everything after the context has been destroyed. The pool can then serve another one.

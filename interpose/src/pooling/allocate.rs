@@ -1,10 +1,9 @@
 //! Serving an allocation from the pool.
 
-use super::{Memory, Pooling};
+use super::{Memory, Pooling, calls};
 use crate::abi::Arg;
 use crate::call::Call;
 use gpumemtrace_capture::ContextId;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// True if the pool served the call. Otherwise the driver must, and so every error is the driver's own.
 #[inline]
@@ -20,7 +19,7 @@ impl Pooling {
         let context = call.context();
         if context.id == ContextId::NONE
             || self.session.captures.any()
-            || self.faulted.load(Relaxed)
+            || !calls::context_is_sound()
         {
             return None;
         }

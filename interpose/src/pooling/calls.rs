@@ -81,6 +81,14 @@ pub fn current_context_is_green() -> bool {
     green != 0
 }
 
+/// Whether the current context can still do work. Of the calls that report a sticky error, this is the cheapest.
+#[inline]
+pub fn context_is_sound() -> bool {
+    let status =
+        call_driver!(c"cuCtxGetStreamPriorityRange"(&mut 0 => *mut i32, &mut 0 => *mut i32));
+    status.is_none_or(|status| status == SUCCESS)
+}
+
 pub fn synchronize() -> Status {
     status(call_driver!(c"cuCtxSynchronize"()))
 }

@@ -3,61 +3,64 @@
 use super::arena::{Arena, Memory};
 use super::waiting::free_decoy;
 use super::{Pooling, Rerouted, calls};
-use crate::abi::{Handle, INVALID_VALUE, SUCCESS, Status};
+use crate::abi::{Handle, INVALID_VALUE, NOT_SUPPORTED, SUCCESS, Status};
 use crate::{driver, session};
 use gpumemtrace_pool::{Block, Disposal};
-use std::sync::atomic::Ordering::Relaxed;
 
 pub fn device(call: &Rerouted, address: u64) -> Status {
-    free(
-        call,
-        address,
-        |memory| !matches!(memory, Memory::Pinned(_)),
-        call.pooling.options.deferred,
-    )
+    let is_pinned = |memory| matches!(memory, Memory::Pinned(_));
+    free(call, address, |memory| !is_pinned(memory), |arena| call.pooling.settle(arena))
 }
 
 pub fn pinned(call: &Rerouted, address: u64) -> Status {
-    free(call, address, |memory| matches!(memory, Memory::Pinned(_)), call.pooling.options.deferred)
+    free(
+        call,
+        address,
+        |memory| matches!(memory, Memory::Pinned(_)),
+        |arena| call.pooling.settle(arena),
+    )
 }
 
-/// `cuMemFreeAsync`. A capture can take only the free of a graph's own allocation.
+/// `cuMemFreeAsync`.
 pub fn in_stream_order(call: &Rerouted, address: u64, stream: Handle) -> Status {
-    let pooling = call.pooling;
-    let frees = |arena: &Arena| {
-        !matches!(arena.owner.memory, Memory::Pinned(_)) && !call.is_captured(stream)
-    };
-    let settle = |arena, block| pooling.dispose(arena, block, Disposal::Defer);
-    let mut arenas = pooling.arenas.live().filter(|arena| frees(arena));
-    if arenas.any(|arena| arena.pool.free(address, |block| settle(arena, block))) {
-        SUCCESS
-    } else {
-        refuse_or_forward(call, address)
-    }
+    free(
+        call,
+        address,
+        |_| true,
+        |arena| match arena.owner.memory {
+            // A capture can take only the free of a graph's own allocation.
+            _ if call.is_captured(stream) => Err(INVALID_VALUE),
+            Memory::Device => Ok(Disposal::Defer),
+            Memory::Managed(_) => Err(NOT_SUPPORTED),
+            Memory::Pinned(_) => Err(INVALID_VALUE),
+        },
+    )
 }
 
+/// Frees a block of a kind that the call `takes`, in the way that `settle` decides.
 #[inline]
-fn free(call: &Rerouted, address: u64, frees: impl Fn(Memory) -> bool, deferred: bool) -> Status {
-    // With the driver shut down, it refuses any address.
-    let Some(current) = driver::current_context().filter(|_| address != 0) else {
-        return call.forward();
-    };
-    let pooling = call.pooling;
-    let arenas = pooling.arenas.live().filter(|arena| frees(arena.owner.memory));
-    let is_current = |arena: &&Arena| arena.owner.handle() == current;
+fn free(
+    call: &Rerouted,
+    address: u64,
+    takes: impl Fn(Memory) -> bool,
+    settle: impl Fn(&Arena) -> Result<Disposal, Status>,
+) -> Status {
+    let arenas = call.pooling.arenas.live().filter(|arena| takes(arena.owner.memory));
+    // Of several, the current context's come first: that keeps each thread off the others' locks.
+    let current = arenas.clone().nth(1).and_then(|_| driver::current_context());
+    let is_current = |arena: &&Arena| current.is_none_or(|current| arena.owner.handle() == current);
     let mut status = SUCCESS;
-    let found =
-        arenas.clone().filter(is_current).chain(arenas.filter(|arena| !is_current(arena))).any(
-            |arena| {
-                arena.pool.free(address, |block| match pooling.settle(arena, deferred) {
-                    Ok(disposal) => pooling.dispose(arena, block, disposal),
-                    Err(failure) => {
-                        status = failure;
-                        Disposal::Keep
-                    }
-                })
-            },
-        );
+    let mut in_turn =
+        arenas.clone().filter(is_current).chain(arenas.filter(|arena| !is_current(arena)));
+    let found = in_turn.any(|arena| {
+        arena.pool.free(address, |block| match settle(arena) {
+            Ok(disposal) => call.pooling.dispose(arena, block, disposal),
+            Err(failure) => {
+                status = failure;
+                Disposal::Keep
+            }
+        })
+    });
     if found { status } else { refuse_or_forward(call, address) }
 }
 
@@ -69,10 +72,14 @@ fn refuse_or_forward(call: &Rerouted, address: u64) -> Status {
 impl Pooling {
     /// Waits, or not, as a free in this arena must.
     #[inline]
-    fn settle(&self, arena: &Arena, deferred: bool) -> Result<Disposal, Status> {
+    fn settle(&self, arena: &Arena) -> Result<Disposal, Status> {
         // Without a session, nothing tells us of captures.
         let tracked = session::current().is_some();
-        if deferred && tracked && !self.session.captures.any() && !self.faulted.load(Relaxed) {
+        if self.options.deferred
+            && tracked
+            && !self.session.captures.any()
+            && calls::context_is_sound()
+        {
             return Ok(Disposal::Defer);
         }
         let waited = tracked.then(|| self.wait_for_users(arena.owner)).flatten();

@@ -23,7 +23,7 @@ mod waiting;
 pub use allocate::allocate;
 pub use arena::Memory;
 
-use crate::abi::{Handle, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::abi::{Handle, OUT_OF_MEMORY, Status};
 use crate::session::{Guard, Session};
 use arena::Arenas;
 use options::Options;
@@ -31,10 +31,6 @@ use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
-
-/// After these, every call in the context fails until the process ends.
-const STICKY_ERRORS: [Status; 13] =
-    [214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 911];
 
 static POOLING: AtomicPtr<Pooling> = AtomicPtr::new(null_mut());
 
@@ -50,8 +46,6 @@ pub struct Pooling {
     /// Held while idle memory goes back, and while a context may be ending.
     upkeep: Mutex<()>,
     exiting: AtomicBool,
-    /// The driver has reported a sticky error, so it must answer each request itself.
-    faulted: AtomicBool,
 }
 
 /// The pool, if it is switched on.
@@ -68,9 +62,8 @@ pub fn for_program() -> Option<&'static Pooling> {
 }
 
 pub fn start(session: &'static Session) {
-    let Some(options) = Options::from_environment() else { return };
-    let (arenas, marks, peers, transports, fragile_calls, upkeep, exiting, faulted) =
-        Default::default();
+    let Some(options) = Options::from_environment(session.trace.is_some()) else { return };
+    let (arenas, marks, peers, transports, fragile_calls, upkeep, exiting) = Default::default();
     let pooling = Pooling {
         session,
         options,
@@ -81,7 +74,6 @@ pub fn start(session: &'static Session) {
         fragile_calls,
         upkeep,
         exiting,
-        faulted,
     };
     let pooling: &'static Pooling = Box::leak(Box::new(pooling));
     POOLING.store(std::ptr::from_ref(pooling).cast_mut(), Release);
@@ -115,7 +107,7 @@ impl Rerouted<'_> {
 
     #[inline]
     pub fn forward_once(&self) -> Status {
-        self.pooling.note((self.real)())
+        (self.real)()
     }
 
     fn is_captured(&self, stream: Handle) -> bool {
@@ -129,13 +121,6 @@ impl Rerouted<'_> {
 }
 
 impl Pooling {
-    fn note(&self, status: Status) -> Status {
-        if status != SUCCESS && STICKY_ERRORS.contains(&status) {
-            self.faulted.store(true, Relaxed);
-        }
-        status
-    }
-
     /// Tells the user, and the reader of the report.
     fn notice(&self, text: &str) {
         crate::warn(text);

@@ -15,13 +15,13 @@ pub struct Options {
 
 impl Options {
     /// `None` if the pool is off.
-    pub fn from_environment() -> Option<Self> {
+    pub fn from_environment(recording: bool) -> Option<Self> {
         let modes = [("off", None), ("on", Some(Backing::Whole)), ("vmm", Some(Backing::Virtual))];
         let backing = choice("GPUMEMTRACE_POOL", &modes)?;
         let initial = size("GPUMEMTRACE_POOL_INITIAL", 0).unwrap_or(0);
         let maximum = size("GPUMEMTRACE_POOL_MAX", PAGE).unwrap_or(u64::MAX);
         Some(Self {
-            settings: Settings { backing, initial, maximum },
+            settings: Settings { backing, initial, maximum, counts_requests: recording },
             deferred: choice("GPUMEMTRACE_POOL_FREE", &[("wait", false), ("deferred", true)]),
             idle: duration("GPUMEMTRACE_POOL_IDLE").unwrap_or(DEFAULT_IDLE),
         })

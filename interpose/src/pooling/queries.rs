@@ -28,15 +28,15 @@ pub fn memory_info(call: &Rerouted, free: Arg<u64>) -> Status {
 }
 
 pub fn address_range(call: &Rerouted, start: Arg<u64>, size: Arg<u64>, address: u64) -> Status {
-    answer(
-        call,
-        address,
-        || NOT_FOUND,
-        |_, block| {
-            start.set(block.address);
-            size.set(block.size);
-        },
-    )
+    let write = |range: [u64; 2]| {
+        start.set(range[0]);
+        size.set(range[1]);
+    };
+    let unknown = || {
+        write([0; 2]);
+        NOT_FOUND
+    };
+    answer(call, address, unknown, |_, block| write([block.address, block.size]))
 }
 
 pub fn attribute(call: &Rerouted, result: Arg<u64>, attribute: u32, address: u64) -> Status {

@@ -3,6 +3,7 @@
 use super::arena::{Memory, Owner};
 use super::{Pooling, calls};
 use crate::abi::{Handle, INVALID_CONTEXT, NOT_READY, SUCCESS, Status};
+use crate::driver;
 use gpumemtrace_pool::ALIGNMENT;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -45,9 +46,9 @@ impl Pooling {
             for context in self.other_users(owner) {
                 calls::in_context(context, calls::synchronize);
             }
-            self.note(
-                calls::in_context(owner.handle(), calls::synchronize).unwrap_or(INVALID_CONTEXT),
-            )
+            let unreachable =
+                || driver::state().filter(|&state| state != SUCCESS).unwrap_or(INVALID_CONTEXT);
+            calls::in_context(owner.handle(), calls::synchronize).unwrap_or_else(unreachable)
         })
     }
 }
@@ -114,15 +115,14 @@ impl Fences {
         }
         let index = spare.unwrap_or(self.events.len() - 1);
         let event = &mut self.events[index];
-        (self.pooling.note(calls::record_context(context, event.handle)) == SUCCESS)
-            .then(|| event.fence = self.last)
+        (calls::record_context(context, event.handle) == SUCCESS).then(|| event.fence = self.last)
     }
 
     pub fn passed(&mut self, fence: u64, wait: bool) -> bool {
         let mut events = self.events.iter_mut().filter(|event| event.fence == fence);
         let check = |event: &mut Event| {
             // After any other failure the context runs no more work.
-            let done = self.pooling.note(calls::event_status(event.handle, wait)) != NOT_READY;
+            let done = calls::event_status(event.handle, wait) != NOT_READY;
             done.then(|| event.fence = 0)
         };
         self.pooling.unless_capturing(|| events.try_for_each(check)).flatten().is_some()

@@ -9,6 +9,8 @@ use rustc_hash::FxHashMap;
 
 use crate::trace::{Replay, Trace};
 
+const MOST_STREAMS: usize = 256;
+
 /// Who could serve a request.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Route {
@@ -69,7 +71,12 @@ pub(super) struct Workload {
     /// By serial, the slot and the step of each live request.
     live: FxHashMap<u64, (u32, usize)>,
     spare_slots: Vec<u32>,
+    expandable_starts: [Vec<u64>; 2],
     streams: FxHashMap<(u64, bool), u16>,
+}
+
+fn whole_pages(bytes: u64) -> u64 {
+    bytes.checked_next_multiple_of(PAGE).unwrap_or(bytes)
 }
 
 /// What a block takes of the card.
@@ -78,7 +85,7 @@ fn footprint(block: &Block) -> u64 {
     match block.size {
         _ if !from_driver && block.kind != MemoryKind::PoolSlab => 0,
         ..=MAX_SHARED => block.size,
-        size => size.checked_next_multiple_of(PAGE).unwrap_or(size),
+        size => whole_pages(size),
     }
 }
 
@@ -101,6 +108,25 @@ impl Workload {
         Request { size: size.max(1), stream, route, slot }
     }
 
+    /// A recording lacks a tensor's stream. But each stream has an expandable segment of its own for large tensors and
+    /// one for small, and these lie more than a card's size apart: their order tells the streams apart.
+    fn stream_of(&mut self, block: &Block) -> u64 {
+        let card_bytes = self.sample.map_or(0, |(_, total)| total);
+        if block.kind != MemoryKind::Tensor
+            || block.stream != 0
+            || !self.has_expandable_segments
+            || card_bytes == 0
+        {
+            return block.stream;
+        }
+        let starts = &mut self.expandable_starts[usize::from(block.size <= MAX_SHARED)];
+        let known = starts.iter().position(|&start| block.address.wrapping_sub(start) < card_bytes);
+        known.unwrap_or_else(|| {
+            starts.extend((starts.len() < MOST_STREAMS).then_some(block.address));
+            starts.len() - 1
+        }) as u64
+    }
+
     fn born(&mut self, block: &Block) {
         self.held = self.held.saturating_add(footprint(block));
         self.pooled |= block.flags.contains(AllocFlags::POOLED);
@@ -108,9 +134,10 @@ impl Workload {
             self.has_expandable_segments |= block.kind == MemoryKind::Physical;
         } else if block.is_in_use() {
             // Only here: the pages that PyTorch gathers for a request that then fails are not the run's peak.
-            self.peak_held = self.peak_held.max(self.held);
+            self.peak_held = self.peak_held.max(whole_pages(self.held));
             self.under_pressure &= !block.is_tensor();
-            let request = self.request(block.kind, block.flags, block.size, block.stream);
+            let stream = self.stream_of(block);
+            let request = self.request(block.kind, block.flags, block.size, stream);
             self.live.insert(block.serial, (request.slot, self.steps.len()));
             self.steps.push(Step::Allocate(request));
         }

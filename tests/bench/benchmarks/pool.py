@@ -58,8 +58,11 @@ def mix(bench):
 def thrust_sort(bench):
     """a Thrust loop that fills, sorts and reduces 1 to 7 MiB, with static cudart"""
     program, results = build(bench, "pool_sort"), set()
-    setups = {"unpooled": {}, "on, wait": bench.pool("on")}
-    turns = {name: lambda env=env: figures(bench, [program], env, results)["time"] for name, env in setups.items()}
+    setups = {"unpooled": ([], {}), "on, wait": ([], bench.pool("on")), "rewritten to allocate once": (["once"], {})}
+    turns = {
+        name: lambda words=words, env=env: figures(bench, [program, *words], env, results)["time"]
+        for name, (words, env) in setups.items()
+    }
     times = interleaved(3, turns)
     for name, time in times.items():
         show(name, f"{time:.1f} us", "a round")

@@ -93,7 +93,8 @@ def gpu_bound(bench):
 def pooled(bench):
     """the launch-bound GPT-2 with PyTorch's cache off, over our pool"""
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    setups = {"PyTorch's cache": {}, "no cache": uncached, "no cache, on, wait": uncached | bench.pool("on")}
+    setups = {"PyTorch's cache": {}, "no cache": uncached}
+    setups |= {f"no cache, on, {free}": uncached | bench.pool("on", free) for free in ("wait", "deferred")}
     variants = {name: lambda _, env=env: ([], env) for name, env in setups.items()}
     times = step_times("launch-bound", variants, copies=3, rounds=4, steps=6)
     show_target("pool over PyTorch's cache", times["no cache, on, wait"] / times["PyTorch's cache"], at_most=1.1)
