@@ -7,8 +7,8 @@ use crate::table::Api;
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space};
 
 #[inline]
-pub fn allocated(device: u8, address: u64, size: u64) {
-    record(device, SUCCESS, tensor(address, size));
+pub fn allocated(device: u8, address: u64, size: u64, flags: AllocFlags) {
+    record(device, SUCCESS, tensor(address, size, flags));
 }
 
 #[inline]
@@ -19,13 +19,13 @@ pub fn freed(device: u8, address: u64) {
     }
 }
 
-pub fn refused(device: u8, size: u64) {
-    record(device, OUT_OF_MEMORY, tensor(0, size));
+pub fn refused(device: u8, size: u64, flags: AllocFlags) {
+    record(device, OUT_OF_MEMORY, tensor(0, size, flags));
 }
 
-fn tensor(address: u64, size: u64) -> Op {
+fn tensor(address: u64, size: u64, flags: AllocFlags) -> Op {
     let in_capture = session::current().is_some_and(|session| session.captures.any());
-    let flags = AllocFlags::NONE.with(AllocFlags::IN_CAPTURE, in_capture);
+    let flags = flags.with(AllocFlags::IN_CAPTURE, in_capture);
     Op::Alloc { kind: MemoryKind::Tensor, flags, address, size }
 }
 

@@ -1,6 +1,7 @@
 //! What the memory hook in python/startup calls for each of CuPy's blocks.
 
 use super::blocks;
+use gpumemtrace_capture::AllocFlags;
 use std::ffi::c_int;
 
 /// With no address, the request was empty or it failed.
@@ -8,8 +9,8 @@ use std::ffi::c_int;
 extern "C" fn gpumemtrace_block_allocated(device: c_int, address: u64, size: u64) {
     match (address, size) {
         (0, 0) => {}
-        (0, _) => blocks::refused(device as u8, size),
-        _ => blocks::allocated(device as u8, address, size),
+        (0, _) => blocks::refused(device as u8, size, AllocFlags::CUPY),
+        _ => blocks::allocated(device as u8, address, size, AllocFlags::CUPY),
     }
 }
 

@@ -4,6 +4,7 @@
 
 use super::blocks;
 use crate::loader::{self, Address, Cached, Library};
+use gpumemtrace_capture::AllocFlags;
 use std::ffi::CStr;
 use std::mem::transmute;
 
@@ -35,7 +36,9 @@ unsafe extern "C-unwind" fn report_usage(
     type Real = unsafe extern "C-unwind" fn(u64, i64, u64, u64, Device);
     static REAL: Cached = Cached::new();
     match device.ordinal() {
-        Some(device) if size >= 0 => blocks::allocated(device, address, size.unsigned_abs()),
+        Some(device) if size >= 0 => {
+            blocks::allocated(device, address, size.unsigned_abs(), AllocFlags::NONE)
+        }
         Some(device) => blocks::freed(device, address),
         None => {}
     }
@@ -58,7 +61,7 @@ unsafe extern "C-unwind" fn report_out_of_memory(
     type Real = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
     static REAL: Cached = Cached::new();
     if let Some(device) = device.ordinal() {
-        blocks::refused(device, size.unsigned_abs());
+        blocks::refused(device, size.unsigned_abs(), AllocFlags::NONE);
     }
     let real = REAL.get_or_find(|| find(c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"));
     // SAFETY: the address is null or PyTorch's function, which has this signature.

@@ -173,6 +173,8 @@ flag_sets! {
         SEGMENT = 4,
         /// A tensor whose free waits for another stream. Only PyTorch's snapshots show this.
         PENDING_FREE = 5,
+        /// A tensor from CuPy's pool, not PyTorch's.
+        CUPY = 6,
     }
 
     /// Circumstances of a copy.

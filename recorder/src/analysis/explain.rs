@@ -60,11 +60,13 @@ pub(super) fn verdict(scene: &Scene, verdict: &Verdict) -> (Sentences, Sentences
     }
     let free = verdict.card.free.filter(|_| verdict.room.cap_bytes.is_some());
     if let Some(free) = free.filter(|_| verdict.cause != Cause::Leak) {
-        advice.push(format!(
-            "Raise the process's cap (torch.cuda.set_per_process_memory_fraction): the card itself \
-             had {} free.",
-            Bytes(free)
-        ));
+        let setting = match scene.model.uses_cupy() {
+            true => "CUPY_GPU_MEMORY_LIMIT",
+            false => "torch.cuda.set_per_process_memory_fraction",
+        };
+        let free = Bytes(free);
+        advice
+            .push(format!("Raise the process's cap ({setting}): the card itself had {free} free."));
     }
     (reasons, advice)
 }
@@ -218,6 +220,7 @@ fn fragmentation(scene: &Scene, verdict: &Verdict) -> (String, Sentences) {
         failure.by_torch() && !is_expandable && failure.kind() != Some(MemoryKind::StreamOrdered);
     let guess = can_expand.then_some("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.");
     advice.extend(match hindsight(scene.model.trace(), failure) {
+        _ if scene.model.uses_cupy() => Vec::new(),
         Hindsight::Fits(settings) => {
             vec![format!("In a replay of this run, the request fits with {settings}.")]
         }
@@ -247,7 +250,11 @@ fn idle_cache(scene: &Scene) -> (String, Sentences) {
     let releasable = scene.fragmentation.releasable_bytes;
     let is_expandable = scene.memory.segments.iter().any(|segment| segment.is_expandable);
     let torch = if scene.failure.by_torch() { 0 } else { card.torch_cache };
-    let (whose, bytes, advice) = if torch >= card.driver_pool.max(card.pool) {
+    let in_framework = torch >= card.driver_pool.max(card.pool);
+    let (whose, bytes, advice) = if in_framework && scene.model.uses_cupy() {
+        let advice = "Call cupy.get_default_memory_pool().free_all_blocks() before this call.";
+        ("CuPy's pool", torch, advice)
+    } else if in_framework {
         let advice = if is_expandable || releasable >= scene.room.shortfall_bytes {
             "Call torch.cuda.empty_cache() before this call, or leave room with \
              torch.cuda.set_per_process_memory_fraction."

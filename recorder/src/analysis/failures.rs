@@ -99,6 +99,16 @@ impl FailureLog {
             leaks,
             stage: if for_segment { Stage::InsideTorch } else { Stage::Fresh },
         };
+        if matches!(event.op, Op::Alloc { flags, .. } if flags.contains(AllocFlags::CUPY)) {
+            // CuPy asks the driver up to three times before it gives up.
+            let is_attempt = |known: &mut Failure| {
+                (known.stage, known.event.thread, known.kind(), known.requested_bytes)
+                    == (Stage::Fresh, event.thread, Some(MemoryKind::Device), size)
+            };
+            while self.failures.pop_if(is_attempt).is_some() {
+                failure.driver_bytes = Some(size);
+            }
+        }
         let is_open = |known: &&mut Failure| {
             known.stage == Stage::InsideTorch && known.event.thread == event.thread
         };

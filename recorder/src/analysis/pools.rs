@@ -3,7 +3,7 @@
 use crate::model::{Model, total};
 use crate::symbols::Frame;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{Bytes, MemoryKind};
+use gpumemtrace_capture::{AllocFlags, Bytes, MemoryKind};
 use std::cmp::Reverse;
 
 /// A pool grows in few, large pieces, so only the largest blocks need their stacks resolved.
@@ -70,6 +70,17 @@ impl Framework {
 }
 
 impl Model {
+    /// Whether the tensors are CuPy's, so that PyTorch's name and settings do not apply.
+    pub(crate) fn uses_cupy(&self) -> bool {
+        let mut tensors = self.ledger().blocks_at_peak().filter(|block| block.is_tensor());
+        let is_cupys = |block: &Block| block.flags.contains(AllocFlags::CUPY);
+        tensors.next().is_some_and(is_cupys) && tensors.all(is_cupys)
+    }
+
+    pub(crate) fn framework(&self) -> &'static str {
+        if self.uses_cupy() { "CuPy" } else { "PyTorch" }
+    }
+
     /// What a reader should know of the recording: its own notices, and the pools it cannot open.
     pub fn notices(&self) -> Vec<String> {
         [self.trace().dictionary().notices.clone(), self.opaque_pools()].concat()

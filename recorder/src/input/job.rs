@@ -1,6 +1,6 @@
 //! Picking the newest job from a folder that holds the traces of many runs.
 
-use gpumemtrace_capture::definition::Process;
+use gpumemtrace_capture::definition::{Process, RUN_VARIABLE};
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -59,9 +59,15 @@ impl Member {
         let rank_is_taken = self.process.rank.is_some()
             && job.iter().any(|member| member.process.rank == self.process.rank);
         job.iter().any(|member| {
-            (self.is_related_to(member) && self.overlaps(member, Duration::ZERO))
+            (self.run_id().is_some() && self.run_id() == member.run_id())
+                || (self.is_related_to(member) && self.overlaps(member, Duration::ZERO))
                 || (!rank_is_taken && self.is_peer_of(member) && self.overlaps(member, RANK_SLACK))
         })
+    }
+
+    /// What `gpumemtrace run` gives to all the processes that it starts.
+    fn run_id(&self) -> Option<&String> {
+        self.process.environment.iter().find(|(name, _)| name == RUN_VARIABLE).map(|(_, id)| id)
     }
 
     fn is_related_to(&self, other: &Self) -> bool {

@@ -18,7 +18,9 @@ pub struct Card {
     pub total: Option<u64>,
     pub free: Option<u64>,
     pub tensors: u64,
-    /// Free space in PyTorch's segments.
+    /// Whose allocator the tensors come from.
+    pub framework: &'static str,
+    /// Free space in its segments.
     pub torch_cache: u64,
     /// Free space that only CUDA graphs can use.
     pub graph_pool: u64,
@@ -89,6 +91,7 @@ impl Card {
             total: card_total,
             free,
             tensors: total(blocks().filter(|block| block.is_tensor()).map(|block| block.size)),
+            framework: model.framework(),
             torch_cache: total(never_mapped.map(|block| block.size).chain([idle(Owner::Torch)])),
             graph_pool: idle(Owner::Graph).saturating_add(gauge.graph_idle()),
             driver_pool: gauge.stream_ordered_idle(),
@@ -141,7 +144,7 @@ impl Card {
         let share = |kind, label: &str, bytes| Share { kind, label: label.to_owned(), bytes };
         let mut shares = vec![
             share("tensors", "tensors", self.tensors),
-            share("framework_cache", "PyTorch's idle cache", self.torch_cache),
+            share("framework_cache", &format!("{}'s idle cache", self.framework), self.torch_cache),
             share("graph_pool", "idle in CUDA graph pools", self.graph_pool),
             share("driver_pool", "idle in cudaMallocAsync pools", self.driver_pool),
             share("pool", "idle in gpumemtrace's pool", self.pool),

@@ -8,8 +8,13 @@ use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
 
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace demo && gpumemtrace view";
+
 /// Record a small training job that runs out of memory on a simulated GPU, and report on it
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// The folder for the trace; by default the current one [GPUMEMTRACE_OUTPUT]
     #[arg(short, long, value_name = "DIR")]

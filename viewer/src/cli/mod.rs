@@ -30,9 +30,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace demo                     Try it, with no GPU
+  gpumemtrace run -- python train.py   Record a program, and say why it ran out of memory
+  gpumemtrace view                     Explore the latest run in this folder
+  gpumemtrace report snapshot.pickle   Diagnose a PyTorch memory snapshot";
+
 /// Records the GPU memory of unmodified CUDA programs, and says where it went.
 #[derive(Parser)]
-#[command(name = "gpumemtrace", version)]
+#[command(name = "gpumemtrace", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,

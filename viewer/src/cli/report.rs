@@ -11,8 +11,15 @@ use std::process::ExitCode;
 
 const MAX_SUPPRESSIONS_BYTES: u64 = 1 << 20;
 
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace report
+  gpumemtrace report traces/ --json
+  gpumemtrace report --fail-on leak,oom,'peak>20G'";
+
 /// Say why memory ran out, who held it at the peak, and what leaked
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]

@@ -10,8 +10,14 @@ use serde_json::{Value, json};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace simulate
+  gpumemtrace simulate train.gmt --capacity 24G";
+
 /// Replay a run under other allocators and capacities, and say what would have fitted
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]

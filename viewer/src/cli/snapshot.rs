@@ -16,8 +16,14 @@ enum Format {
     Msgpack,
 }
 
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace snapshot --at oom
+  gpumemtrace snapshot train.gmt --at 1m30s --json";
+
 /// List every segment and block at one moment, with the holes and what pins them
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// A trace, a folder of traces or a PyTorch snapshot [default: the latest run in this folder]
     path: Option<PathBuf>,

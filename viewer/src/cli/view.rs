@@ -5,8 +5,14 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+const EXAMPLES: &str = "\
+Examples:
+  gpumemtrace view
+  gpumemtrace view --follow traces/";
+
 /// Explore a trace in the terminal: timeline, memory map, call tree, leaks and replay
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]

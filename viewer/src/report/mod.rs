@@ -6,7 +6,7 @@ mod job;
 mod json;
 mod memory;
 mod parts;
-mod phases;
+pub mod phases;
 mod pool;
 pub mod snapshot;
 mod text;

@@ -10,7 +10,7 @@ pub const COLOURS: [&str; 8] =
     ["#77aadd", "#ee8866", "#44bb99", "#eedd88", "#ffaabb", "#99ddff", "#bbcc33", "#dddddd"];
 
 const STYLE: &str = "text{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;fill:#222;\
-    pointer-events:none;white-space:pre}.title{font-size:15px;font-weight:bold}\
+    pointer-events:none}.title{font-size:15px;font-weight:bold}\
     .heading{font-weight:bold}.alarm{fill:#c22;font-weight:bold}.end{text-anchor:end}\
     .middle{text-anchor:middle}polyline{fill:none;stroke:#222;stroke-width:1.2}\
     polyline.grid{stroke:#ddd}polyline.limit{stroke:#c22;stroke-dasharray:6 4}\
@@ -27,8 +27,12 @@ pub struct Canvas {
 impl Canvas {
     /// A line of text below what has been drawn.
     pub fn line(&mut self, class: &str, text: &str) {
+        self.line_at(MARGIN, class, text);
+    }
+
+    pub fn line_at(&mut self, x: f64, class: &str, text: &str) {
         self.y += LINE_HEIGHT;
-        self.text((MARGIN, self.y), class, &fitted(text, WIDTH - 2.0 * MARGIN));
+        self.text((x, self.y), class, &fitted(text, WIDTH - MARGIN - x));
     }
 
     pub fn text(&mut self, (x, y): (f64, f64), class: &str, text: &str) {

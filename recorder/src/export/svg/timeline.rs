@@ -127,12 +127,12 @@ impl Chart {
 }
 
 fn draw_legend(canvas: &mut Canvas, labels: &[String]) {
-    let indented = |text: &str| format!("{:14}{text}", "");
+    let name = |canvas: &mut Canvas, text| canvas.line_at(LEFT + 1.5 * LINE_HEIGHT, "", text);
     for (label, colour) in labels.iter().zip(COLOURS).rev() {
         canvas.labelled_box((LEFT, canvas.y + 4.0), LINE_HEIGHT, colour, "", label);
-        canvas.line("", &indented(label));
+        name(canvas, label);
     }
     let y = canvas.y + 13.0;
     canvas.polyline("", &[(LEFT, y), (LEFT + LINE_HEIGHT, y)]);
-    canvas.line("", &indented("held by the process, in use or cached"));
+    name(canvas, "held by the process, in use or cached");
 }

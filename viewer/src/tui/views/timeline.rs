@@ -56,7 +56,8 @@ pub fn title(app: &App) -> String {
         (false, None) => ", over events".to_owned(),
         (false, Some(_)) => format!(", zoomed to {}", counted(length, "event")),
     };
-    format!("In use by {grouping}{stretch}")
+    let phase = crate::report::phases::clause(app.model(), app.present.snapshot.position);
+    format!("In use by {grouping}{stretch}{phase}")
 }
 
 /// The series in the chart's order, with their bytes at the cursor, in as many columns as it takes.
