@@ -62,6 +62,7 @@ macro_rules! unchanged {
 unchanged! {
     edge_sizes_and_bad_frees_get_the_drivers_answers: "pool_contracts" "edges",
     queries_describe_the_block_and_not_its_slab: "pool_contracts" "queries",
+    blocks_are_fit_for_rdma_and_show_no_page_handle: "pool_contracts" "capabilities",
     a_copy_that_overruns_its_block_is_refused: "pool_contracts" "overruns",
     a_block_is_not_reused_while_a_kernel_may_write_to_it: "pool_contracts" "reuse",
     idle_memory_counts_as_free_and_fails_no_request: "pool_contracts" "free_memory",

@@ -92,7 +92,8 @@ hook_table! { |call|
         => virtual_memory::create(call, out, size, properties.get().location);
     cuMemImportFromShareableHandle @ 10020 (out: Out, shared: Opaque, kind: u32)
         => memory::alloc(call, MemoryKind::ImportedHandle, out, 0);
-    cuMemRetainAllocationHandle @ 11000 (out: Out, address: u64) => virtual_memory::retain(call, out);
+    cuMemRetainAllocationHandle @ 11000 (out: Out, address: u64) => virtual_memory::retain(call, out),
+        pool => call.refuse_if_pooled(address);
     cuMemRelease @ 10020 (handle: u64) => memory::free(call, Space::Handle, handle);
     cuMemMap @ 10020 (address: u64, size: u64, offset: u64, handle: u64, flags: u64)
         => call.run_and_record(Op::Map { address, size, handle });

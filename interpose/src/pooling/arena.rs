@@ -107,6 +107,9 @@ impl Pooling {
     fn open_arena(&'static self, context: Context, memory: Memory) -> Option<&'static Arena> {
         let handle = driver::current_context().filter(|_| !calls::current_context_is_green())?;
         let _adding = lock(&self.arenas.adding);
+        if self.arenas.all().next().is_none() {
+            self.start_upkeep();
+        }
         let vacant = || self.arenas.find(Context { id: ContextId::NONE, ..context }, memory);
         let arena = self.arenas.find(context, memory).or_else(vacant).or_else(|| {
             let slot = self.arenas.list.iter().find(|slot| slot.get().is_none())?;

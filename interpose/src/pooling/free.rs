@@ -61,12 +61,8 @@ fn free(
             }
         })
     });
-    if found { status } else { refuse_or_forward(call, address) }
-}
-
-/// A bad address in the pool's memory must not reach the driver, which might free a whole page for it.
-fn refuse_or_forward(call: &Rerouted, address: u64) -> Status {
-    if call.pooling.arenas.lookup(address).is_some() { INVALID_VALUE } else { call.forward() }
+    // A bad address in the pool's memory must not reach the driver, which might free a whole page for it.
+    if found { status } else { call.refuse_if_pooled(address) }
 }
 
 impl Pooling {

@@ -23,7 +23,7 @@ mod waiting;
 pub use allocate::allocate;
 pub use arena::Memory;
 
-use crate::abi::{Handle, OUT_OF_MEMORY, Status};
+use crate::abi::{Handle, INVALID_VALUE, OUT_OF_MEMORY, Status};
 use crate::session::{Guard, Session};
 use arena::Arenas;
 use options::Options;
@@ -77,7 +77,6 @@ pub fn start(session: &'static Session) {
     };
     let pooling: &'static Pooling = Box::leak(Box::new(pooling));
     POOLING.store(std::ptr::from_ref(pooling).cast_mut(), Release);
-    pooling.start_upkeep();
 }
 
 /// A forked child cannot use its parent's contexts, and leaves the pool and its locks behind.
@@ -108,6 +107,10 @@ impl Rerouted<'_> {
     #[inline]
     pub fn forward_once(&self) -> Status {
         (self.real)()
+    }
+
+    pub fn refuse_if_pooled(&self, address: u64) -> Status {
+        if self.pooling.arenas.lookup(address).is_some() { INVALID_VALUE } else { self.forward() }
     }
 
     fn is_captured(&self, stream: Handle) -> bool {

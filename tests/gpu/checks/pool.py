@@ -11,13 +11,15 @@ MODES = {
     for mode, free in (("on", "wait"), ("vmm", "wait"), ("vmm", "deferred"))
 }
 DETERMINISTIC = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-SCENARIOS = "edges queries overruns reuse barrier reset capture pinned managed sticky_error threads leaving"
+SCENARIOS = (
+    "edges queries capabilities overruns reuse barrier reset capture pinned managed sticky_error threads leaving"
+)
 
 
-def expect_unchanged(job, command, modes=MODES, env=None):
-    unpooled, differences = job.run(command, env=env).stdout.splitlines(), []
+def expect_unchanged(job, command, modes):
+    unpooled, differences = job.run(command).stdout.splitlines(), []
     for name in modes:
-        run = job.traced(command, env=MODES[name] | (env or {}))
+        run = job.traced(command, env=MODES[name])
         assert run.process["pool"], f"{name}: the pool served nothing"
         differences += difflib.unified_diff(unpooled, run.stdout.splitlines(), "unpooled", name, n=1, lineterm="")
     assert not differences, "\n".join(differences[:60])
@@ -42,7 +44,8 @@ def runtime(job):
 @check(needs=["torch"], cases={name: name for name in MODES})
 def training(job, mode):
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": 1, **DETERMINISTIC}
-    expect_unchanged(job, ["python3", PROGRAMS / "pool_training.py"], [mode], env)
+    run = job.compare(["python3", PROGRAMS / "pool_training.py"], env=env | MODES[mode])
+    assert run.process["pool"], "the pool served nothing"
 
 
 RIGHT = "right bytes\n"
