@@ -2,7 +2,7 @@
 
 use super::Sites;
 use super::site::by_stack;
-use crate::symbols::{Folded, Frame, fold};
+use crate::symbols::{Folded, Frame, FrameKind, fold};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
 use rustc_hash::FxHashMap;
@@ -68,7 +68,12 @@ impl Sites {
     }
 
     fn path(&self, stack: StackId, shape: TreeShape) -> Vec<Option<Frame>> {
-        let plain = |frame: &Frame| Some(super::site::plain(frame));
+        // A line that waits for the backward pass is the same line as when it works itself.
+        let plain = |frame: &Frame| {
+            let kind =
+                if frame.kind == FrameKind::Waiting { FrameKind::Python } else { frame.kind };
+            Some(Frame { kind, ..super::site::plain(frame) })
+        };
         let mut path: Vec<_> = if shape.unfolded {
             self.symbols().stack(stack).iter().map(plain).collect()
         } else {

@@ -12,6 +12,8 @@ pub mod snapshot;
 mod text;
 pub(crate) mod transfers;
 
+pub use text::notes_of;
+
 use gpumemtrace_recorder::analysis::{BadFree, Leak, Suppressions, Topic};
 use gpumemtrace_recorder::model::{Job, Model};
 use gpumemtrace_recorder::transfers::Finding;

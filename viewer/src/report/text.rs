@@ -58,7 +58,7 @@ impl Report<'_> {
     }
 }
 
-fn notes_of(model: &Model) -> Vec<String> {
+pub fn notes_of(model: &Model) -> Vec<String> {
     let (trace, dictionary) = (model.trace(), model.trace().dictionary());
     let mut notes: Vec<String> =
         trace.damage().iter().map(|damage| format!("The trace is incomplete: {damage}.")).collect();

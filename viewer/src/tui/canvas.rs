@@ -91,9 +91,14 @@ impl Canvas<'_> {
         self.write_all(area, wrap("", text, Style::new(), area.width));
     }
 
-    /// Shows an area as chosen, in one colour whatever was drawn there.
+    /// Shows an area as chosen. Sparklines stay as they are: reversed, they would be upside down.
     pub fn highlight(&mut self, area: Rect) {
-        self.buffer.set_style(area, Style::reset().reversed());
+        for place in area.intersection(self.area()).positions() {
+            let cell = &mut self.buffer[place];
+            if !cell.symbol().starts_with(|glyph| ('▁'..='█').contains(&glyph)) {
+                cell.set_style(Style::reset().reversed());
+            }
+        }
     }
 }
 

@@ -9,6 +9,8 @@ mod command;
 mod controls;
 mod state;
 mod terminal;
+#[cfg(test)]
+mod tests;
 mod theme;
 mod views;
 mod widgets;

@@ -104,3 +104,25 @@ fn restore() {
         _ = execute!(io::stdout(), DisableMouseCapture, LeaveAlternateScreen, cursor::Show);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::process::{Command, Stdio};
+
+    /// The test runs itself again, on a pseudo-terminal.
+    #[test]
+    fn a_panic_on_any_thread_is_reported_on_a_restored_terminal() {
+        if std::env::var_os("ON_A_TERMINAL").is_some() {
+            let _screen = Screen::take(crossbeam_channel::unbounded().0).unwrap();
+            _ = std::thread::spawn(|| panic!("planted")).join();
+        }
+        let mut python = Command::new("python3");
+        python.args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]);
+        python.arg(std::env::current_exe().unwrap()).args(["--nocapture", "a_panic_on_any_thread"]);
+        let output = python.env("ON_A_TERMINAL", "1").stdin(Stdio::null()).output().unwrap();
+        let output = String::from_utf8_lossy(&output.stdout);
+        let (on_screen, after) = output.split_once("\x1b[?1049l").expect(&output);
+        assert!(on_screen.contains("\x1b[?1049h") && after.contains("planted\r\n"), "{output}");
+    }
+}

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 impl App {
     /// Whether the screen will change without input.
     pub fn is_busy(&self) -> bool {
-        self.playing.is_some() || self.is_working()
+        self.playing.is_some() || self.finding.is_some() || self.is_working()
     }
 
     /// Whether something that the user waits for is under way.
     pub fn is_working(&self) -> bool {
-        (self.switching.is_some() || self.unfolding.is_some() || self.finding.is_some())
+        (self.switching.is_some() || self.unfolding.is_some())
             || (self.detail.is_open() || self.matches.is_open() || self.block_end.is_open())
     }
 
@@ -46,7 +46,7 @@ impl App {
         if !self.is_following() || self.switching.is_some() {
             return false;
         }
-        if self.reading.is_none() && Instant::now() >= self.read_at {
+        if self.reading.is_none() && self.finding.is_none() && Instant::now() >= self.read_at {
             (self.reading, self.read_at) =
                 (Some(self.source.open(Some(&self.subject))), Instant::now());
         }
@@ -59,7 +59,8 @@ impl App {
         let was_at_end = self.is_at_end();
         self.install(subject);
         if was_at_end {
-            self.seek(self.opening());
+            let fatal = self.subject.fatal_failure().filter(|_| !self.is_following());
+            self.seek(fatal.map_or(u64::MAX, |(_, failure)| failure.position + 1));
         }
         true
     }

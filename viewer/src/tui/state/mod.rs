@@ -126,7 +126,7 @@ impl App {
         match self.subject.fatal_failure() {
             _ if self.is_following() => u64::MAX,
             Some((_, failure)) => failure.position + 1,
-            None => self.subject.peak,
+            None => self.subject.peak.0,
         }
     }
 
@@ -200,7 +200,7 @@ impl App {
             Command::StepEvent(by) => self.seek(self.present.position().saturating_add_signed(by)),
             Command::StepIteration(way) => self.step_iteration(way),
             Command::Failure(way) => self.step_failure(way),
-            Command::Peak => self.seek(self.subject.peak),
+            Command::Peak => self.seek(self.subject.peak.0),
             Command::Start => self.seek(0),
             Command::End => self.seek(u64::MAX),
             Command::Play => self.toggle_play(),

@@ -3,7 +3,7 @@
 use super::Task;
 use gpumemtrace_recorder::Error;
 use gpumemtrace_recorder::analysis::{BadFree, Failure, Leak, Outlook};
-use gpumemtrace_recorder::model::{Grouping, Job, Model, Moment, Progress, Span, Timeline};
+use gpumemtrace_recorder::model::{Grouping, Job, Model, Progress, Span, Timeline};
 use gpumemtrace_recorder::trace::Ended;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -64,8 +64,8 @@ pub struct Subject {
     /// Whether the user chose an axis of events. A trace without times has one anyway.
     pub by_events: bool,
     pub whole: Timeline,
-    /// The position of the peak.
-    pub peak: u64,
+    /// The position and time of the peak, or of the highest moment that the trace still has.
+    pub peak: (u64, u64),
     /// For each of [`GROUPINGS`], its parts, the largest first.
     rankings: [Vec<Part>; 3],
 }
@@ -97,9 +97,13 @@ impl Subject {
                 model.timeline_of(span, RESOLUTION, only, progress)?
             }
         };
-        let peak = match (only, model.peak()) {
-            (None, Moment::Position(position)) => position,
-            _ => squeezed(&whole, 1).columns[0].position,
+        let highest = squeezed(&whole, 1).columns.remove(0);
+        let peak = match only.is_none() && highest.in_use == 0 {
+            true => {
+                let cursor = model.cursor(model.peak());
+                (cursor.ledger().position(), cursor.ledger().time())
+            }
+            false => (highest.position, highest.time),
         };
         let coarse = squeezed(&whole, RESOLUTION / 4);
         let mut rankings = GROUPINGS.map(|grouping| rank(model, &coarse, grouping));

@@ -7,7 +7,8 @@ use crate::tui::state::{App, SPEEDS, squeezed};
 use crate::tui::widgets::axis::{Axis, clock};
 use crate::tui::widgets::{meter, sparkline};
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::model::Progress;
+use gpumemtrace_capture::definition::Process;
+use gpumemtrace_recorder::model::{Model, Progress};
 use gpumemtrace_recorder::words::{count, percent};
 use ratatui::layout::{Constraint, Margin, Rect};
 use ratatui::style::Style;
@@ -38,6 +39,15 @@ pub fn tabs(canvas: &mut Canvas, area: Rect, app: &App) {
 pub fn subject_name(app: &App) -> String {
     let device = app.subject.only_device().map(|device| format!(", GPU {device}"));
     app.model().name() + &device.unwrap_or_default()
+}
+
+/// A process in a word or two.
+pub fn who(model: &Model) -> String {
+    match model.process() {
+        Process { rank: Some(rank), .. } => format!("rank {rank}"),
+        Process { imported_from: Some(_), .. } => "snapshot".to_owned(),
+        Process { pid, .. } => format!("pid {pid}"),
+    }
 }
 
 pub fn time_bar(canvas: &mut Canvas, area: Rect, app: &App) {
@@ -74,8 +84,7 @@ fn whereabouts(canvas: &Canvas, app: &App) -> Vec<Line<'static>> {
     };
     let mut parts = Vec::new();
     if subject.siblings().len() > 1 {
-        let process = app.model().process();
-        let who = process.rank.map_or(format!("pid {}", process.pid), |it| format!("rank {it}"));
+        let who = who(app.model());
         parts.push(Line::styled(format!("{who} GPU {}", subject.device), theme.accent()));
     }
     let end = app.model().trace().end_time();
@@ -88,7 +97,9 @@ fn whereabouts(canvas: &Canvas, app: &App) -> Vec<Line<'static>> {
     parts.extend(match app.at_failure() {
         Some((_, it)) if it.recovered => Some(Line::styled("! retried", theme.warning().bold())),
         Some(_) => Some(Line::styled("✗ failure", theme.alarm())),
-        None => (position == subject.peak).then(|| Line::styled("▲ peak", theme.warning().bold())),
+        None => {
+            (position == subject.peak.0).then(|| Line::styled("▲ peak", theme.warning().bold()))
+        }
     });
     if let Some(findings) = app.findings.as_ref().filter(|it| !it.steps.is_empty()) {
         let step = findings.steps.partition_point(|&(start, _)| start < position) as u64;

@@ -4,7 +4,7 @@ use super::{Page, filter_note, nothing};
 use crate::tui::canvas::{Canvas, split_top, with_details};
 use crate::tui::state::App;
 use crate::tui::widgets::axis::clock;
-use crate::tui::widgets::{list, meter, signed, stack};
+use crate::tui::widgets::{list, meter, signed, stack, with_site};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::{Change, difference};
 use gpumemtrace_recorder::words::{count, counted};
@@ -64,8 +64,8 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         let mut line = Line::from(Span::styled(format!("{:>9} ", signed(change.bytes())), style));
         line.extend(meter(theme, size(change), size(&changes[0]), width, style));
         let levels = format!(" {:>8} {:>8}  ", Bytes(change.before.0), Bytes(change.after.0));
-        line.extend([Span::styled(levels, theme.faint()), change.site.origin.to_string().into()]);
-        line
+        line.push_span(Span::styled(levels, theme.faint()));
+        with_site(line, &change.site.origin.to_string(), inner.width)
     };
     if let Some(chosen) =
         list::draw(canvas, inner, (changes.len(), app.selection()), line, |_| None)

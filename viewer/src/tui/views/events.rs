@@ -6,7 +6,7 @@ use crate::tui::command::{Command, Gesture};
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
 use crate::tui::widgets::axis::clock;
-use crate::tui::widgets::{list, stack};
+use crate::tui::widgets::{list, stack, with_site};
 use gpumemtrace_capture::{Bytes, MemoryKind, Op, StackId};
 use gpumemtrace_recorder::model::Record;
 use gpumemtrace_recorder::words::{count, counted, duration};
@@ -86,6 +86,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
 struct Table<'a> {
     app: &'a App,
     theme: Theme,
+    width: u16,
     /// The widths of the columns that the trace decides.
     time: usize,
     number: Option<usize>,
@@ -95,7 +96,7 @@ impl<'a> Table<'a> {
     fn new(app: &'a App, theme: Theme, width: u16) -> Self {
         let number = count(app.model().ledger().position()).len().max(5);
         let time = clock(app.model().trace().end_time(), 1).len();
-        Self { app, theme, time, number: (width >= 100).then_some(number) }
+        Self { app, theme, width, time, number: (width >= 100).then_some(number) }
     }
 
     fn heading(&self) -> Line<'static> {
@@ -122,15 +123,15 @@ impl<'a> Table<'a> {
             .map_or(String::new(), |width| format!("{:>width$}  ", count(record.position)));
         let size = record.bytes.map_or(String::new(), |bytes| Bytes(bytes).to_string());
         let mark = if event.status == 0 { ' ' } else { '✗' };
-        Line::from(vec![
+        let line = Line::from(vec![
             Span::styled(
                 format!("{number}{:>1$} ", clock(event.time, 1), self.time),
                 theme.faint(),
             ),
             Span::styled(format!("{mark}{:<14} {size:>8}", record.action()), style),
             Span::styled(format!("  {:>8}  ", Bytes(record.in_use)), theme.faint()),
-            place(self.app, record).into(),
-        ])
+        ]);
+        with_site(line, &place(self.app, record), self.width)
     }
 }
 
@@ -141,7 +142,8 @@ fn place(app: &App, record: &Record) -> String {
             app.model().trace().dictionary().name(name).unwrap_or_default().to_owned()
         }
         (Op::Gap { lost }, _) => counted(lost, "event"),
-        (_, StackId::NONE) => String::new(),
+        (Op::DeviceSample { .. } | Op::ProcessSample { .. } | Op::HostSample { .. }, _)
+        | (_, StackId::NONE) => String::new(),
         (_, stack) => app.model().sites().origin(stack, is_tensor).to_string(),
     }
 }

@@ -1,6 +1,6 @@
 //! The job's processes, by the physical GPU that they use.
 
-use super::{Page, filter_note, nothing};
+use super::{Page, chrome, filter_note, nothing};
 use crate::tui::canvas::{Canvas, split_top, with_details, wrap};
 use crate::tui::command::Command;
 use crate::tui::state::{App, squeezed};
@@ -49,7 +49,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let width = (usize::from(inner.width).saturating_sub(56) / 2).clamp(6, 24);
     let heading = format!(
         "  {:<14} {:<11} {:>8} {:<width$} {:<width$} state",
-        "host and card", "process", "peak", "of card", "in use"
+        "host, UUID", "process", "peak", "of card", "in use"
     );
     canvas.write(head, Line::styled(heading, theme.faint()));
     let line = |index: usize| {
@@ -58,14 +58,9 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         let is_watched = (tenant.process, tenant.device) == (subject.process, subject.device);
         let card = match index.checked_sub(1).is_some_and(|above| rows[above].0 == nth) {
             true => String::new(),
-            false => format!(
-                "{:.11} #{}",
-                gpu.host,
-                gpus[..nth].iter().filter(|it| it.host == gpu.host).count()
-            ),
+            false => card_name(gpu, tenant),
         };
-        let process = model.process();
-        let who = process.rank.map_or(format!("pid {}", process.pid), |it| format!("rank {it}"));
+        let who = chrome::who(model);
         let mark = if is_watched { '▶' } else { ' ' };
         let mut line =
             Line::from(format!("{mark} {card:<14} {who:<11} {:>8} ", Bytes(tenant.peak_bytes)));
@@ -89,6 +84,14 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     match list::draw(canvas, inner, (rows.len(), app.selection()), line, watch) {
         Some(chosen) => details(canvas, aside, app, rows[chosen].1, rows[chosen].2),
         None => canvas.excuse(inner, nothing(app, "No process used a GPU.")),
+    }
+}
+
+/// The start of the UUID, since processes number their cards as they please.
+fn card_name(gpu: &Gpu, tenant: &Tenant) -> String {
+    match gpu.uuid.trim_start_matches("GPU-") {
+        "" => format!("{:.8} GPU {}", gpu.host, tenant.device).trim_start().to_owned(),
+        uuid => format!("{:.9} {uuid:.4}", gpu.host),
     }
 }
 

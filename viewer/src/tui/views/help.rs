@@ -18,7 +18,7 @@ const TIME: Group = (
         ("[ ]", "one step back, on"),
         ("Home End", "the start, the end"),
         ("p", "the peak"),
-        ("f F", "next, last failure"),
+        ("f F", "next, previous failure"),
         ("Space", "play, pause"),
         ("< >", "slower, faster"),
         ("m", "mark A, mark B, clear"),
@@ -43,11 +43,11 @@ const VIEWS: Group = (
         ("PgUp PgDn", "a page or segment"),
         ("g G", "the first, the last"),
         ("Enter", "open it, or go there"),
-        ("n N", "next, last pinning block"),
+        ("n N", "next, previous pin"),
         ("c", "change what colours mean"),
         ("b", "top-down or bottom-up"),
         ("a", "all frames, or yours"),
-        ("r R", "next, last rank or GPU"),
+        ("r R", "next, previous rank, GPU"),
         ("/ Esc", "filter, clear it"),
         ("q", "quit"),
     ],
@@ -63,7 +63,7 @@ const MARKS: Group = (
 );
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {
-    let area = area.centered(Constraint::Length(78), Constraint::Length(21));
+    let area = area.centered(Constraint::Length(80), Constraint::Length(21));
     let inner = canvas.panel(area, "Keys", "Esc closes");
     let (left, right) = split_left(inner, inner.width.max(72) / 2);
     canvas.write_all(left, lines(canvas.theme, [TIME, MOUSE]));

@@ -5,7 +5,7 @@ use crate::tui::canvas::{Canvas, row, split_top, with_details, wrap};
 use crate::tui::command::Command;
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
-use crate::tui::widgets::{list, sparkline, stack};
+use crate::tui::widgets::{EIGHTHS, list, scaled, sparkline, stack, with_site};
 use gpumemtrace_capture::{Bytes, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind};
 use gpumemtrace_recorder::words::{counted, duration};
@@ -43,8 +43,10 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         let inner = canvas.panel(area, "Leaks", &filter_note(app));
         return canvas.excuse(inner, nothing(app, "Nothing grows, and nothing is freed late."));
     }
-    let (area, aside) =
-        with_details(area, area.height.saturating_sub(entries.len().min(99) as u16 + 3).max(9));
+    let rows = entries.len().min(99) as u16 + 3;
+    let (area, aside) = with_details(area, area.height.saturating_sub(rows).max(9));
+    let (area, below) =
+        split_top(area, if area.height >= 24 { rows.min(area.height / 2) } else { area.height });
     let inner = canvas.panel(area, "Leaks in the whole run", &filter_note(app));
     let (head, inner) = split_top(inner, u16::from(inner.height > 1));
     let width = (usize::from(inner.width) / 5).min(32);
@@ -70,6 +72,11 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         list::draw(canvas, inner, (entries.len(), app.selection()), line, go_there)
     {
         details(canvas, aside, app, &entries[chosen]);
+        if let Entry::Leak(leak) = entries[chosen]
+            && !leak.series.is_empty()
+        {
+            growth(canvas, split_top(below, 18).0, leak);
+        }
     }
 }
 
@@ -84,21 +91,41 @@ fn leak_line(theme: Theme, leak: &Leak, width: usize, room: u16) -> Line<'static
     } else {
         String::new()
     };
+    let (levels, top) = levels(leak, width);
+    let line = Line::from(vec![
+        Span::styled(format!("{kind:<10}"), style),
+        format!(" {:>8} {rate:>9}  ", Bytes(leak.site.bytes)).into(),
+        Span::styled(format!("{:<width$}  ", sparkline(levels, top)), style),
+    ]);
+    with_site(line, &leak.site.origin.to_string(), room)
+}
+
+/// What the site held, in `width` columns, and the most.
+fn levels(leak: &Leak, width: usize) -> (Vec<u64>, u64) {
     let samples = &leak.series;
     let level = |x: usize| {
         let first = x * samples.len() / width;
         let end = ((x + 1) * samples.len() / width).max(first + 1);
         samples.get(first..end)?.iter().map(|sample| sample.bytes).max()
     };
-    let top = samples.iter().map(|sample| sample.bytes).max().unwrap_or(0);
-    let origin = &leak.site.origin;
-    let fits = origin.to_string().len() + width + 33 <= room.into();
-    Line::from(vec![
-        Span::styled(format!("{kind:<10}"), style),
-        format!(" {:>8} {rate:>9}  ", Bytes(leak.site.bytes)).into(),
-        Span::styled(format!("{:<width$}  ", sparkline((0..width).filter_map(level), top)), style),
-        if fits { origin.to_string() } else { origin.brief() }.into(),
-    ])
+    let levels: Vec<u64> = (0..width).filter_map(level).collect();
+    let top = levels.iter().copied().max().unwrap_or(0);
+    (levels, top)
+}
+
+/// The sparkline, large.
+fn growth(canvas: &mut Canvas, area: Rect, leak: &Leak) {
+    let inner = canvas.panel(area, "What it held, from its first allocation on", "");
+    let (levels, top) = levels(leak, inner.width.into());
+    let height = usize::from(inner.height);
+    for (x, level) in levels.into_iter().enumerate() {
+        let eighths = scaled(level, top, 8 * height);
+        for y in 0..eighths.div_ceil(8) {
+            let glyph = EIGHTHS[(eighths - 8 * y).min(8)];
+            canvas.put(inner, x, height - 1 - y, glyph, canvas.theme.warning());
+        }
+    }
+    canvas.write(inner, Line::styled(format!("{} ", Bytes(top)), canvas.theme.faint()));
 }
 
 pub fn describe(app: &App, leak: &Leak) -> String {
@@ -159,6 +186,12 @@ fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {
     };
     let inner = canvas.panel(area, title, "");
     let mut lines = wrap("", &text, Style::new(), inner.width);
+    if let Entry::Leak(leak) = entry
+        && leak.kind != LeakKind::Unfreed
+    {
+        let lead = Span::styled("Try ", canvas.theme.accent());
+        lines.extend(wrap(lead, &leak.advice(app.model()), Style::new(), inner.width));
+    }
     for &(heading, stack) in stacks.iter().filter(|(_, stack)| *stack != StackId::NONE) {
         lines.push(Line::styled(heading, canvas.theme.accent()));
         lines.extend(stack::lines(app, canvas.theme, stack));

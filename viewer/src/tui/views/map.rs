@@ -1,18 +1,18 @@
 //! The memory map: segments and blocks as they lie in the address space.
 
+use super::map_block::{self, segment_of};
 use super::map_grid::{Cell, Grid};
-use super::{Page, filter_note, nothing, timeline};
+use super::{Page, filter_note, timeline};
 use crate::tui::canvas::{
-    Canvas, cell, row, split_bottom, split_left, split_top, with_details, wrap,
+    Canvas, cell, from_column, row, split_bottom, split_left, split_top, with_details,
 };
 use crate::tui::command::{Command, Gesture, Way};
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
-use crate::tui::widgets::axis::clock;
-use crate::tui::widgets::{letter, list, series_of, stack, swatch};
-use gpumemtrace_capture::Bytes;
+use crate::tui::widgets::{letter, list, series_of, swatch};
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_recorder::model::{DeviceMemory, Grouping, Owner, Segment};
+use gpumemtrace_capture::{Bytes, StackId};
+use gpumemtrace_recorder::model::{DeviceMemory, Grouping, Owner};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use ratatui::layout::Rect;
 use ratatui::style::Style;
@@ -56,50 +56,69 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         counted(fragmentation.holes.len() as u64, "hole")
     );
     let inner = canvas.panel(area, title, &filter_note(app));
-    let request = app.failure().map(|(_, it)| it.requested_bytes).filter(|&bytes| bytes > 0);
-    let rulers =
-        [("failed request", request), ("largest hole", fragmentation.holes.first().copied())];
-    let rulers: Vec<_> =
-        rulers.into_iter().filter_map(|(name, size)| Some((name, size?))).collect();
     let is_tall = inner.height >= 24;
-    let (top, rest) = split_top(
-        inner,
-        if inner.height >= 6 { rulers.len() as u16 + u16::from(is_tall) } else { 0 },
-    );
-    let (rest, key) = split_bottom(rest, if is_tall { 6 } else { u16::from(inner.height >= 6) });
-    let (gutter, plot) = split_left(rest, if inner.width >= 100 { ADDRESS_WIDTH } else { 0 });
-
+    let (rest, key) = split_bottom(inner, if is_tall { 6 } else { u16::from(inner.height >= 6) });
+    let (gutter, rest) = split_left(rest, if inner.width >= 100 { ADDRESS_WIDTH } else { 0 });
+    let request = app.failure().map(|(_, it)| it.requested_bytes).filter(|&bytes| bytes > 0);
+    let reserved_rows = if inner.height >= 6 { 1 + u16::from(request.is_some()) } else { 0 };
+    let room = split_top(rest, reserved_rows + u16::from(is_tall)).1.area();
     let most = app.subject.whole.columns.iter().map(|it| it.reserved).max().unwrap_or(0);
-    let grid = Grid::new(segments, most, plot.area().into(), app.map_zoom);
-    let mut painter = Painter::new(app, theme);
-    painter.draw(canvas, gutter, plot, &grid);
-    for (y, (name, size)) in rulers.into_iter().enumerate() {
-        let is_request = y == 0 && request.is_some();
-        let (glyph, style) =
-            if is_request { ('▇', theme.alarm()) } else { ('░', theme.warning()) };
-        let label = Span::styled(format!("{name:<14} {:>8} ", Bytes(size)), style);
-        let rest = canvas.write(row(top, y), label);
-        let cells = size.div_ceil(grid.cell_bytes);
-        let rest = match cells > rest.width.into() {
-            true => canvas.write_right(rest, format!("… {} cells", count(cells))),
-            false => rest,
-        };
-        let bar = glyph.to_string().repeat(cells.min(rest.width.into()) as usize);
-        canvas.write(rest, Line::styled(bar, style));
+    let grid = Grid::new(segments, most, room.into(), app.map_zoom);
+
+    // Rows that the map leaves over go to the rulers, then to a gap below them.
+    let spare = u64::from(rest.height - reserved_rows).saturating_sub(grid.rows(rest.width));
+    let (rulers, _) = split_top(rest, reserved_rows + spare.min(6) as u16);
+    let mut used = 0;
+    if let Some(bytes) = request {
+        let area = split_bottom(rulers, 1).0;
+        used += ruler(canvas, area, &grid, "the failed request", bytes, theme.alarm());
     }
+    if let Some(&bytes) = fragmentation.holes.first() {
+        let area = split_top(rulers, used).1;
+        used += ruler(canvas, area, &grid, "the largest hole", bytes, theme.warning());
+    }
+    let used = (used + 1).min(rulers.height);
+    let mut painter = Painter::new(app, theme);
+    painter.draw(canvas, split_top(gutter, used).1, split_top(rest, used).1, &grid);
     let (series, key) = split_bottom(key, 1);
     painter.legend(canvas, split_top(series, 1).1);
     canvas.write(key, painter.key(memory, grid.cell_bytes, is_tall));
 
     bind_keys(canvas, app, memory, &painter, grid.cell_bytes);
-    details(canvas, aside, app, memory, &mut painter);
+    let selected = painter.selected.map(|block| (block, painter.series_of(block)));
+    map_block::draw(canvas, aside, app, memory, selected);
+}
+
+/// A size at the map's scale, with its name on it or after it. Returns the rows that it took.
+fn ruler(
+    canvas: &mut Canvas,
+    area: Rect,
+    grid: &Grid,
+    name: &str,
+    bytes: u64,
+    style: Style,
+) -> u16 {
+    let cells = bytes.div_ceil(grid.cell_bytes);
+    let shown = cells.min(area.area().into()) as usize;
+    let width = usize::from(area.width).max(1);
+    let fill = if canvas.theme.is_solid() { '▇' } else { '=' };
+    (0..shown).for_each(|index| canvas.put(area, index % width, index / width, fill, style));
+    let mut label = format!(" {name}: {} ", Bytes(bytes));
+    if cells > shown as u64 {
+        label += &format!("({:.1} times this bar) ", cells as f64 / shown as f64);
+    }
+    match label.len() <= shown {
+        true => canvas.write(area, Line::styled(label, style.reversed())),
+        false => canvas.write(from_column(area, shown), Line::styled(label, style)),
+    };
+    shown.div_ceil(width) as u16
 }
 
 struct Painter<'a> {
     app: &'a App,
     theme: Theme,
     palette: Vec<&'a str>,
-    series: FxHashMap<(gpumemtrace_capture::StackId, bool), usize>,
+    series: FxHashMap<(StackId, bool), usize>,
     selected: Option<&'a Block>,
     /// The blocks that pin a hole worth showing, those that pin the most first.
     pins: Vec<&'a Block>,
@@ -141,7 +160,7 @@ impl<'a> Painter<'a> {
     fn draw(&mut self, canvas: &mut Canvas, gutter: Rect, plot: Rect, grid: &Grid) {
         let (app, theme) = (self.app, self.theme);
         let (width, height) = (u64::from(plot.width).max(1), u64::from(plot.height));
-        let rows = grid.cells.div_ceil(width);
+        let rows = grid.rows(plot.width);
         let chosen = self.selected.map_or(0, |block| grid.index_of(block.address) / width);
         // Whole half pages, so that the map stands still while the selection moves within one.
         let half = (height / 2).max(1);
@@ -174,9 +193,11 @@ impl<'a> Painter<'a> {
             let (glyph, style) = match (is_start, pins.contains(&block.serial)) {
                 _ if !admits(block) => ('▁', theme.faint()),
                 (true, true) if is_selected => ('◆', Style::new().reversed()),
-                _ if is_selected => {
-                    (if is_start { letter(series) } else { ' ' }, Style::new().reversed())
-                }
+                (false, _) if is_selected && theme.is_solid() => ('▇', Style::new()),
+                _ if is_selected => (
+                    if is_start { letter(series) } else { theme.fill(series) },
+                    Style::new().reversed(),
+                ),
                 (true, true) => ('◆', theme.on_series(series)),
                 (true, _) if block.size >= 2 * grid.cell_bytes => {
                     (letter(series), theme.on_series(series))
@@ -265,71 +286,4 @@ fn bind_keys(
     for (gesture, address) in moves {
         controls.bind(gesture, Command::SelectBlock(address.unwrap_or(at)));
     }
-}
-
-fn segment_of<'a>(memory: &'a DeviceMemory, block: &Block) -> Option<&'a Segment> {
-    memory.segments.iter().rfind(|segment| segment.address <= block.address)
-}
-
-fn details(
-    canvas: &mut Canvas,
-    area: Rect,
-    app: &App,
-    memory: &DeviceMemory,
-    painter: &mut Painter,
-) {
-    let theme = canvas.theme;
-    let Some(block) = painter.selected else {
-        let inner = canvas.panel(area, "Block", "");
-        return canvas.excuse(inner, nothing(app, "The segments are empty at this moment."));
-    };
-    let mut title = Line::from(swatch(theme, painter.series_of(block)).to_vec());
-    title.push_span(format!(" {} at {:#x}", Bytes(block.size), block.address));
-    let home = segment_of(memory, block).map_or(String::new(), |segment| {
-        let kind = match segment.owner {
-            Owner::Direct => return "straight from the driver".to_owned(),
-            Owner::Graph => "graph's segment",
-            Owner::Pool => "pool's slab",
-            _ if segment.is_expandable => "expandable segment",
-            _ => "segment",
-        };
-        format!("{kind} of {}", Bytes(segment.size))
-    });
-    let inner = canvas.panel(area, title, &home);
-    let mut lines = wrap("", &life(app, block), Style::new(), inner.width);
-    if let Some(pin) =
-        app.present.fragmentation().pins.iter().find(|it| it.block.serial == block.serial)
-    {
-        let text = format!(
-            "It keeps {} of free space from going back to the driver.",
-            Bytes(pin.pinned_bytes)
-        );
-        lines.extend(wrap("", &text, theme.warning(), inner.width));
-    }
-    lines.extend(stack::lines(app, theme, block.stack));
-    let end = app.block_end.answer().copied().flatten().map(|record| record.event.stack);
-    if let Some(end) = end.filter(|&end| end != Default::default() && end != block.stack) {
-        lines.push(Line::styled("Freed by", theme.accent()));
-        lines.extend(stack::lines(app, theme, end));
-    }
-    stack::draw_with_source(canvas, inner, app, lines, block.stack);
-}
-
-fn life(app: &App, block: &Block) -> String {
-    let end_time = app.model().trace().end_time();
-    let between = |position: u64, time: u64| match end_time {
-        0 => counted(position.saturating_sub(block.serial + 1), "event"),
-        _ => duration(time.saturating_sub(block.born)),
-    };
-    let born = match end_time {
-        0 => format!("event {}", count(block.serial + 1)),
-        _ => clock(block.born, end_time / 200),
-    };
-    let end = match app.block_end.answer() {
-        Some(Some(end)) => format!("; freed after {}", between(end.position, end.event.time)),
-        Some(None) => "; live to the end".to_owned(),
-        None => String::new(),
-    };
-    let age = between(app.present.position(), app.present.snapshot.time);
-    format!("Allocated at {born}, {age} ago, on stream {:#x}{end}.", block.stream)
 }

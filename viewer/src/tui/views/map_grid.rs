@@ -11,7 +11,7 @@ pub struct Grid<'a> {
     /// The first cell of each segment. An empty cell follows its last.
     starts: Vec<u64>,
     pub cell_bytes: u64,
-    pub cells: u64,
+    cells: u64,
 }
 
 /// What lies in one cell of a segment.
@@ -42,6 +42,10 @@ impl<'a> Grid<'a> {
         };
         let starts = segments.iter().map(start_of).collect();
         Self { segments, starts, cell_bytes, cells }
+    }
+
+    pub fn rows(&self, width: u16) -> u64 {
+        self.cells.div_ceil(width.max(1).into())
     }
 
     pub fn index_of(&self, address: u64) -> u64 {

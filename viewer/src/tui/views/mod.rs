@@ -7,6 +7,7 @@ mod gpus;
 mod help;
 mod leaks;
 mod map;
+mod map_block;
 mod map_grid;
 mod overview;
 mod timeline;

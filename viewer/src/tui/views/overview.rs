@@ -5,7 +5,7 @@ use super::{Page, chrome, filter_note, nothing, timeline};
 use crate::tui::canvas::{Canvas, row, split_bottom, split_left, split_right, split_top};
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
-use crate::tui::widgets::{chart, list, meter, series_of, stack, swatch};
+use crate::tui::widgets::{chart, list, meter, series_of, stack, swatch, with_site};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::{Card, Grouping, Share};
 use gpumemtrace_recorder::words::{counted, percent};
@@ -49,7 +49,8 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
 
     let culprit = diagnosis.culprit.filter(|_| is_wide);
     let (words, aside) = split_right(top, if culprit.is_some() { aside } else { 0 });
-    let inner = canvas.panel(words, diagnosis.title, &chrome::subject_name(app));
+    let name = if is_wide { String::new() } else { chrome::subject_name(app) };
+    let inner = canvas.panel(words, diagnosis.title, &name);
     list::scroll(canvas, inner, diagnosis.lines, app.selection());
     if let Some(site) = culprit {
         let inner = canvas.panel(aside, "The culprit's stack", "");
@@ -66,7 +67,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         chart::draw(canvas, inner, app);
     }
     let (left, right) =
-        split_left(bottom, if area.width >= 60 { (area.width * 2 / 5).clamp(36, 64) } else { 0 });
+        split_left(bottom, if area.width >= 60 { (area.width * 2 / 5).clamp(40, 64) } else { 0 });
     if let Some(memory) = app.present.memory() {
         card(canvas, left, app, &memory.card);
     }
@@ -104,8 +105,8 @@ fn card(canvas: &mut Canvas, area: Rect, app: &App, card: &Card) {
         });
     }
     shares.extend(card.free.map(|bytes| Share { kind: "free", label: "free".to_owned(), bytes }));
-    let whole = card.total.unwrap_or(card.own());
-    let width = usize::from(inner.width).saturating_sub(38).clamp(4, 20);
+    let whole = card.total.unwrap_or(card.own().saturating_add(card.free.unwrap_or(0)));
+    let width = usize::from(inner.width).saturating_sub(40).clamp(5, 20);
     for (y, share) in shares.into_iter().enumerate() {
         let size = format!("{:>8} ", Bytes(share.bytes)).into();
         let [full, empty] = meter(theme, share.bytes, whole, width, share_style(theme, share.kind));
@@ -146,9 +147,7 @@ fn holders(canvas: &mut Canvas, area: Rect, app: &App) {
                 theme.faint(),
             ));
         }
-        let fits = line.width() + label.chars().count() <= inner.width.into();
-        line.push_span(if fits { label } else { site.origin.brief() });
-        line
+        with_site(line, &label, inner.width)
     });
     canvas.write_all(inner, lines);
 }

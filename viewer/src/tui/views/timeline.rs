@@ -4,7 +4,7 @@ use super::{Page, filter_note};
 use crate::tui::canvas::{Canvas, row, split_bottom, split_left};
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
-use crate::tui::widgets::{chart, swatch};
+use crate::tui::widgets::{chart, swatch, with_site};
 use gpumemtrace_capture::{Bytes, MemoryKind};
 use gpumemtrace_recorder::model::Grouping;
 use gpumemtrace_recorder::words::{counted, duration};
@@ -19,9 +19,9 @@ pub const PAGE: Page = Page {
         ("+-", "zoom"),
         ("Space", "play"),
         ("c", "colour by"),
+        ("x", "axis"),
         ("[]", "step"),
         ("m", "mark"),
-        ("x", "time/events"),
         (",.", "event"),
         ("p", "peak"),
         ("f", "failure"),
@@ -34,7 +34,7 @@ pub const PAGE: Page = Page {
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let inner = canvas.panel(area, title(app), &filter_note(app));
     let entries = app.palette(app.grouping).len() as u16 + 1;
-    let columns = if inner.height >= 36 || entries <= 4 || inner.width < 60 { 1 } else { 2 };
+    let columns = if entries <= 3 || inner.width < 60 { 1 } else { 2 };
     let (plot, below) =
         split_bottom(inner, if inner.height >= 12 { entries.div_ceil(columns) + 1 } else { 0 });
     let stride = chart::draw(canvas, plot, app);
@@ -79,18 +79,9 @@ pub fn legend(canvas: &mut Canvas, area: Rect, app: &App, grouping: Grouping) {
         for (y, &(series, label, bytes)) in entries.iter().enumerate() {
             let mut line = Line::from(swatch(canvas.theme, series).to_vec());
             line.push_span(format!(" {:>8} ", Bytes(bytes)));
-            line.push_span(fitted(label, usize::from(column.width).saturating_sub(line.width())));
-            canvas.write(row(column, y), line);
+            canvas.write(row(column, y), with_site(line, label, column.width));
         }
         rest = right;
-    }
-}
-
-/// A site's label without its function, if the whole is too long: the place says more.
-fn fitted(label: &str, width: usize) -> String {
-    match label.split_once(" (").filter(|_| label.chars().count() > width) {
-        Some((_, place)) if place.contains(':') => place.replacen(')', "", 1),
-        _ => label.to_owned(),
     }
 }
 
@@ -108,6 +99,7 @@ fn key_line(theme: Theme, app: &App, stride: Option<usize>) -> Line<'static> {
     let marks = [
         ('▲', theme.warning().bold(), Some("peak".to_owned())),
         ('✗', theme.alarm(), failed(false).then(|| "failure".to_owned())),
+        ('▒', theme.alarm(), failed(false).then(|| "its request".to_owned())),
         ('!', theme.warning().bold(), failed(true).then(|| "retried".to_owned())),
         ('┴', theme.faint(), steps),
     ];

@@ -28,9 +28,6 @@ pub const PAGE: Page = Page {
     ],
 };
 
-/// A node starts open if it holds at least this fraction of everything.
-const OPEN_SHARE: u64 = 10;
-
 struct Row<'a> {
     node: &'a CallNode,
     /// Names the node by its path, which outlasts a move of the cursor.
@@ -43,7 +40,8 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let (theme, mut admits) = (canvas.theme, app.filter.for_blocks(app.model()));
     let tree =
         app.model().sites().call_tree(app.present.blocks().filter(|it| admits(it)), app.shape);
-    let (rows, all) = (rows(app, &tree), tree.nodes[0].bytes);
+    let (rows, all) =
+        (rows(app, &tree, if area.height >= 36 { 50 } else { 10 }), tree.nodes[0].bytes);
     let (area, aside) = with_details(area, 7);
     let shape = if app.shape.bottom_up { "allocating line, then callers" } else { "call path" };
     let inner = canvas.panel(area, format!("{} in use, by {shape}", Bytes(all)), &filter_note(app));
@@ -69,7 +67,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         line.extend(
             node.frame
                 .as_ref()
-                .map_or(vec!["[no stack]".into()], |it| stack::frame_spans(theme, it)),
+                .map_or(vec!["[no stack]".into()], |it| stack::frame_spans(app, theme, it)),
         );
         line
     };
@@ -91,8 +89,9 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
 }
 
 /// The nodes whose parents are open. An only child is not indented, so deep stacks stay readable.
-fn rows<'a>(app: &App, tree: &'a CallTree) -> Vec<Row<'a>> {
-    let least = tree.nodes[0].bytes / OPEN_SHARE;
+/// A node starts open if it holds at least one `share`th of everything.
+fn rows<'a>(app: &App, tree: &'a CallTree, share: u64) -> Vec<Row<'a>> {
+    let least = tree.nodes[0].bytes / share;
     let root = u64::from(app.shape.bottom_up);
     let top = tree.nodes[0].children.iter().rev();
     let mut pending: Vec<_> =

@@ -32,7 +32,7 @@ impl Axis<'_> {
         Some(((offset * self.width as u128 + middle) / u128::from(self.length())) as usize)
     }
 
-    fn column_of(&self, position: u64, time: u64) -> Option<usize> {
+    pub fn column_of(&self, position: u64, time: u64) -> Option<usize> {
         self.column(self.app.subject.coordinate(position, time))
     }
 
@@ -51,8 +51,7 @@ impl Axis<'_> {
     /// The peak, failures and the user's marks. Of two in one column, the later one matters more.
     pub fn marks(&self, theme: Theme) -> Vec<(usize, char, Style)> {
         let (app, subject) = (self.app, &self.app.subject);
-        let peak = subject.whole.columns.iter().find(|column| column.position == subject.peak);
-        let peak = peak.map(|it| (it.position, it.time, '▲', theme.warning().bold()));
+        let peak = (subject.peak.0, subject.peak.1, '▲', theme.warning().bold());
         let mut failures: Vec<_> = subject.failures().map(|(_, failure)| failure).collect();
         failures.sort_by_key(|failure| !failure.recovered);
         let failures = failures.into_iter().map(|it| match it.recovered {
@@ -61,7 +60,7 @@ impl Axis<'_> {
         });
         let marks = app.marks.iter().zip(['A', 'B']);
         let marks = marks.map(|(it, name)| (it.position, it.time, name, theme.accent().reversed()));
-        let all = peak.into_iter().chain(failures).chain(marks);
+        let all = [peak].into_iter().chain(failures).chain(marks);
         all.filter_map(|(position, time, glyph, style)| {
             Some((self.column_of(position, time)?, glyph, style))
         })

@@ -51,7 +51,14 @@ pub fn draw(canvas: &mut Canvas, area: Rect, app: &App) -> Option<usize> {
     let axis = Axis { app, range: app.window(), width };
     chart.letters();
     if let Some(x) = axis.column(app.at) {
-        chart.cursor(x);
+        chart.cursor(x, columns[x].in_use);
+    }
+    for (_, failure) in
+        app.subject.failures().filter(|(_, it)| !it.recovered && it.requested_bytes > 0)
+    {
+        if let Some(x) = axis.column_of(failure.position + 1, failure.event.time) {
+            chart.request(x, columns[x].in_use, failure.requested_bytes);
+        }
     }
     axis.take_clicks(canvas, right);
     canvas.controls.chart = Some(right);
@@ -135,10 +142,12 @@ impl Chart<'_, '_> {
         let mut last = None;
         for (x, column) in columns.iter().enumerate() {
             let y = self.row_of(level(column));
-            let before = last.replace(y).unwrap_or(y);
-            if level(column) == 0 && before == y {
+            // Where the line would lie in the fill, it is left out with the bends that lead there.
+            if level(column) == 0 || (column.in_use > 0 && y == self.row_of(column.in_use)) {
+                last = None;
                 continue;
             }
+            let before = last.replace(y).unwrap_or(y);
             for between in before.min(y)..=before.max(y) {
                 let glyph = match (between == before, between == y) {
                     (true, true) => '─',
@@ -206,11 +215,20 @@ impl Chart<'_, '_> {
         }
     }
 
-    fn cursor(&mut self, x: usize) {
-        let theme = self.canvas.theme;
-        for y in 0..self.height() {
+    /// The failed request, on top of what was in use.
+    fn request(&mut self, x: usize, in_use: u64, bytes: u64) {
+        let floor = self.row_of(in_use);
+        for y in self.row_of(in_use.saturating_add(bytes)).min(floor.saturating_sub(1))..floor {
+            self.canvas.put(self.plot, x, y, '▒', self.canvas.theme.alarm());
+        }
+    }
+
+    /// It spares the top of the column, which is often the very spike that one came to see.
+    fn cursor(&mut self, x: usize, in_use: u64) {
+        let (theme, top) = (self.canvas.theme, self.row_of(in_use));
+        for y in (0..self.height()).filter(|&y| y != top || in_use == 0) {
             let style = self.band_at(x, y).map_or(theme.accent(), |band| theme.on_series(band));
-            self.canvas.write(from_column(row(self.plot, y), x), Line::styled("┃", style));
+            self.canvas.write(from_column(row(self.plot, y), x), Line::styled("│", style));
         }
     }
 }

@@ -8,7 +8,7 @@ pub mod stack;
 use super::theme::Theme;
 use gpumemtrace_capture::Bytes;
 use ratatui::style::Style;
-use ratatui::text::Span;
+use ratatui::text::{Line, Span};
 
 /// A cell that is filled from the bottom, by eighths.
 pub const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -29,7 +29,7 @@ pub fn meter(
     width: usize,
     style: Style,
 ) -> [Span<'static>; 2] {
-    let full = scaled(part, whole, width);
+    let full = scaled(part, whole, 2 * width) / 2;
     [Span::styled("■".repeat(full), style), Span::styled("·".repeat(width - full), theme.faint())]
 }
 
@@ -52,6 +52,25 @@ pub fn swatch(theme: Theme, series: usize) -> [Span<'static>; 2] {
             Span::styled(theme.fill(series).to_string().repeat(2), theme.series(series)),
         ],
     }
+}
+
+/// A site's label, less what matters least if it is too long: first its caller, then its function.
+fn fitted(label: &str, width: usize) -> String {
+    let fits = |text: &str| text.chars().count() <= width;
+    let library = label.rfind(" [").map_or("", |start| &label[start..]);
+    let short =
+        label.split_once(" via ").map_or(label.to_owned(), |(line, _)| line.to_owned() + library);
+    match short.rsplit_once(" (").filter(|(_, place)| place.contains(':')) {
+        _ if fits(label) => label.to_owned(),
+        Some((_, place)) if !fits(&short) => place.replacen(')', "", 1),
+        _ => short,
+    }
+}
+
+/// Ends a row of this width with a site's label.
+pub fn with_site(mut line: Line<'static>, label: &str, width: u16) -> Line<'static> {
+    line.push_span(fitted(label, usize::from(width).saturating_sub(line.width())));
+    line
 }
 
 /// `+1.50 GiB` or `-200 MiB`.

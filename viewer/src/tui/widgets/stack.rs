@@ -10,18 +10,24 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-/// A function, then its place. The user's own code stands out.
-pub fn frame_spans(theme: Theme, frame: &Frame) -> Vec<Span<'static>> {
+/// A function and its place. The user's own stand out, and have their source after them.
+pub fn frame_spans(app: &App, theme: Theme, frame: &Frame) -> Vec<Span<'static>> {
     let text = frame.to_string();
     let place = frame.function.as_ref().and_then(|_| text.rfind(" (")).unwrap_or(text.len());
     let (name, rest) = match frame.role {
         Role::User => (Style::new().bold(), Style::new()),
         _ => (theme.faint(), theme.faint()),
     };
-    vec![Span::styled(text[..place].to_owned(), name), Span::styled(text[place..].to_owned(), rest)]
+    let mut spans = vec![
+        Span::styled(text[..place].to_owned(), name),
+        Span::styled(text[place..].to_owned(), rest),
+    ];
+    let code = (frame.role == Role::User).then(|| source_line(app, frame)).flatten();
+    spans.extend(code.map(|code| Span::styled(format!("  {code}"), theme.faint())));
+    spans
 }
 
-/// A stack, innermost first, with the source of each of the user's lines after it.
+/// A stack, innermost first, .
 pub fn lines(app: &App, theme: Theme, stack: StackId) -> Vec<Line<'static>> {
     let symbols = app.model().symbols();
     let frames = match app.shape.unfolded {
@@ -39,11 +45,7 @@ pub fn lines(app: &App, theme: Theme, stack: StackId) -> Vec<Line<'static>> {
         Folded::Hidden(count) => {
             Line::styled(format!("… {}", counted(count as u64, "library frame")), theme.faint())
         }
-        Folded::Frame(frame) => {
-            let code = source_line(app, frame).filter(|_| frame.role == Role::User);
-            let code = code.map(|code| Span::styled(format!("  {code}"), theme.faint()));
-            Line::from_iter(frame_spans(theme, frame).into_iter().chain(code))
-        }
+        Folded::Frame(frame) => frame_spans(app, theme, frame).into(),
     };
     rows.into_iter().map(line).collect()
 }
