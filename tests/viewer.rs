@@ -93,9 +93,9 @@ fn a_recorded_failure_is_explored_with_keys_and_mouse() {
     let traces = TempDir::new().unwrap();
     succeed(gpumemtrace().args(["demo", "--output"]).arg(traces.path()));
     terminal.view("", traces.path());
-    let screen = terminal.wait_for("q quit");
+    let screen = terminal.wait_for("? help");
     let culprit = format!("keep_output (train.c:{})", line_of("fixtures/demo/train.c", "the leak"));
-    for wanted in ["Out of memory: a leak", &culprit, "tensors", "CUDA context", "✗ failure"] {
+    for wanted in ["Out of memory: a leak", &culprit, "tensors", "libsolver.so", "✗ failure"] {
         assert!(screen.contains(wanted), "no {wanted:?} in\n{screen}");
     }
     let tour: [(&[&str], &str); 9] = [
@@ -105,7 +105,7 @@ fn a_recorded_failure_is_explored_with_keys_and_mouse() {
         (&["4", "/", "keep_output", "Enter"], "only /keep_output"),
         (&["5"], "growing"),
         (&["Home", "Space"], "playing"),
-        (&["Space", "f"], "✗ failure"),
+        (&["Space", "Home", "F"], "✗ failure"),
         (&["-l", "\x1b[<0;3;1M\x1b[<0;3;1m"], "Out of memory: a leak"),
         (&["?"], "play, pause"),
     ];

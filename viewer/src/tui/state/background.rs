@@ -1,8 +1,10 @@
 //! Starts the work that the screen needs next, and takes in what has finished.
 
 use super::subject::RESOLUTION;
+use super::travel::FEWEST_EVENTS;
 use super::{App, Findings, Leaks, Matches, Source, Subject, Task};
 use crate::tui::command::View;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -23,9 +25,10 @@ impl App {
         let mut changed = self.playing.is_some();
         self.play(elapsed);
         if let Some((subject, window)) = Task::finish(&mut self.switching, Duration::ZERO) {
+            let length = |range: Range<u64>| (range.end - range.start).max(1);
+            let zoom = length(self.subject.range()) / length(self.window());
             self.install(subject);
-            self.zoomed = None;
-            window.into_iter().for_each(|length| self.centre(length));
+            self.centre(window.unwrap_or(length(self.subject.range()) / zoom).max(FEWEST_EVENTS));
             changed = true;
         }
         changed |= self.follow();
@@ -104,7 +107,7 @@ impl App {
         self.finding = Some(Task::spawn(move |_| Some(Findings::of(subject.model()))));
     }
 
-    /// `window` is the length of the stretch to show afterwards.
+    /// `window` is the length of the stretch to show afterwards, if the zoom is not to stay.
     pub(super) fn switch(
         &mut self,
         process: usize,

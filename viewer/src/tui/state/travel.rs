@@ -16,7 +16,7 @@ pub const SPEEDS: [(&str, u64); 6] = [
     ("8×", 2500),
 ];
 pub const NORMAL_SPEED: usize = 2;
-const FEWEST_EVENTS: u64 = 8;
+pub const FEWEST_EVENTS: u64 = 8;
 /// Times are recorded to the microsecond.
 const SHORTEST_TIME: u64 = 16_000;
 

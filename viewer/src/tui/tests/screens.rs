@@ -32,6 +32,18 @@ fn timeline() {
 }
 
 #[test]
+fn phases() {
+    let mut script = Script::new("train", None);
+    for (key, name) in [(1, "warm-up"), (2, "train"), (3, "eval")] {
+        let name = script.builder.name(name);
+        script.push(("f", "job.py", 2), 0, Op::PhaseBegin { name, key });
+        script.train(key * 4, 0);
+        script.push(("f", "job.py", 3), 0, Op::PhaseEnd { key });
+    }
+    assert_snapshot!("phases", Viewer::of_traces([script.bytes()]).press("2").page());
+}
+
+#[test]
 fn map() {
     assert_snapshot!("map", Viewer::of_snapshot("fragmentation_alternate").press("3").page());
     assert_snapshot!("map_by_age", large(Viewer::of_snapshot("healthy")).press("3c").page());

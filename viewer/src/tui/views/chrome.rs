@@ -105,6 +105,9 @@ fn whereabouts(canvas: &Canvas, app: &App) -> Vec<Line<'static>> {
         let step = findings.steps.partition_point(|&(start, _)| start < position) as u64;
         parts.push(pair(format!("step {}", count(step)), count(findings.steps.len() as u64)));
     }
+    parts.extend(
+        app.model().phase_at(position).map(|path| Line::styled(path, theme.accent().not_bold())),
+    );
     parts.push(pair(format!("event {}", count(position)), count(app.model().ledger().position())));
     parts
 }

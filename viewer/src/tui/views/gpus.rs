@@ -41,7 +41,10 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         with_details(area, area.height.saturating_sub(rows.len().min(99) as u16 + 3).max(8));
     let title = format!(
         "{} on {}",
-        counted(job.processes.len() as u64, "process"),
+        counted(
+            job.processes.iter().filter(|it| !it.devices().is_empty()).count() as u64,
+            "process"
+        ),
         counted(gpus.len() as u64, "GPU")
     );
     let inner = canvas.panel(area, title, &filter_note(app));
@@ -123,11 +126,13 @@ fn details(canvas: &mut Canvas, area: Rect, app: &App, gpu: &Gpu, tenant: &Tenan
     let ending = model.death().map(|death| format!("; it {}", death.how)).unwrap_or_default();
     let mut facts = vec![
         ("Card", card.join(", ")),
-        ("Command", model.process().arguments.join(" ")),
+        ("Command", format!("{} {}", model.process().program, model.process().arguments.join(" "))),
         ("Run", format!("{calls} in {}{ending}", duration(model.trace().end_time()))),
         ("Trace", model.trace().path().display().to_string()),
     ];
-    if let Some((_, median)) = job.imbalance().filter(|&(highest, _)| highest == tenant.process) {
+    if let Some((_, median)) =
+        job.imbalance().filter(|&(highest, _)| highest == tenant.process && !tenant.is_stray)
+    {
         let peak = |model: &Model| Bytes(model.ledger().peak().bytes);
         let text = format!(
             "{} in use at its peak, against a median of {}",
@@ -138,10 +143,8 @@ fn details(canvas: &mut Canvas, area: Rect, app: &App, gpu: &Gpu, tenant: &Tenan
     }
     if let Some(context) = tenant.context.as_ref().filter(|_| tenant.is_stray) {
         let origin = model.sites().origin(context.stack, false);
-        let text = format!(
-            "{origin} opened a context of {} here, and hardly used it",
-            Bytes(context.bytes)
-        );
+        let cost = (context.bytes > 0).then(|| format!(", which took {}", Bytes(context.bytes)));
+        let text = format!("{origin} opened an idle context here{}", cost.unwrap_or_default());
         facts.insert(0, ("Stray", text));
     }
     facts.retain(|(_, text)| !text.is_empty());

@@ -56,7 +56,7 @@ const MARKS: Group = (
     "Marks",
     &[
         ("✗ !", "failure: fatal, retried"),
-        ("▲ ┴", "the peak, a step's start"),
+        ("▲ ┴ ●", "peak, step, named mark"),
         ("░ ◆", "a hole, a block pinning it"),
         ("a b c", "a series, as in the legend"),
     ],

@@ -70,12 +70,12 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let (rulers, _) = split_top(rest, reserved_rows + spare.min(6) as u16);
     let mut used = 0;
     if let Some(bytes) = request {
-        let area = split_bottom(rulers, 1).0;
-        used += ruler(canvas, area, &grid, "the failed request", bytes, theme.alarm());
+        let (area, solid) = (split_bottom(rulers, 1).0, if theme.is_solid() { '▇' } else { '=' });
+        used += ruler(canvas, area, &grid, "the failed request", bytes, (solid, theme.alarm()));
     }
     if let Some(&bytes) = fragmentation.holes.first() {
         let area = split_top(rulers, used).1;
-        used += ruler(canvas, area, &grid, "the largest hole", bytes, theme.warning());
+        used += ruler(canvas, area, &grid, "the largest hole", bytes, ('░', theme.warning()));
     }
     let used = (used + 1).min(rulers.height);
     let mut painter = Painter::new(app, theme);
@@ -96,18 +96,17 @@ fn ruler(
     grid: &Grid,
     name: &str,
     bytes: u64,
-    style: Style,
+    (fill, style): (char, Style),
 ) -> u16 {
     let cells = bytes.div_ceil(grid.cell_bytes);
     let shown = cells.min(area.area().into()) as usize;
     let width = usize::from(area.width).max(1);
-    let fill = if canvas.theme.is_solid() { '▇' } else { '=' };
     (0..shown).for_each(|index| canvas.put(area, index % width, index / width, fill, style));
     let mut label = format!(" {name}: {} ", Bytes(bytes));
     if cells > shown as u64 {
         label += &format!("({:.1} times this bar) ", cells as f64 / shown as f64);
     }
-    match label.len() <= shown {
+    match shown + label.len() > width {
         true => canvas.write(area, Line::styled(label, style.reversed())),
         false => canvas.write(from_column(area, shown), Line::styled(label, style)),
     };

@@ -63,7 +63,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         );
     }
     if has_chart {
-        let inner = canvas.panel(middle, timeline::title(app), "─ reserved");
+        let inner = timeline::panel(canvas, middle, app);
         chart::draw(canvas, inner, app);
     }
     let (left, right) =
@@ -106,7 +106,8 @@ fn card(canvas: &mut Canvas, area: Rect, app: &App, card: &Card) {
     }
     shares.extend(card.free.map(|bytes| Share { kind: "free", label: "free".to_owned(), bytes }));
     let whole = card.total.unwrap_or(card.own().saturating_add(card.free.unwrap_or(0)));
-    let width = usize::from(inner.width).saturating_sub(40).clamp(5, 20);
+    let longest = shares.iter().map(|share| share.label.len()).max().unwrap_or(0);
+    let width = usize::from(inner.width).saturating_sub(longest + 10).min(20) / 5 * 5;
     for (y, share) in shares.into_iter().enumerate() {
         let size = format!("{:>8} ", Bytes(share.bytes)).into();
         let [full, empty] = meter(theme, share.bytes, whole, width, share_style(theme, share.kind));

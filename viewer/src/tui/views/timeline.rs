@@ -32,7 +32,7 @@ pub const PAGE: Page = Page {
 };
 
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
-    let inner = canvas.panel(area, title(app), &filter_note(app));
+    let inner = panel(canvas, area, app);
     let entries = app.palette(app.grouping).len() as u16 + 1;
     let columns = if entries <= 3 || inner.width < 60 { 1 } else { 2 };
     let (plot, below) =
@@ -43,7 +43,8 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     canvas.write(key, key_line(canvas.theme, app, stride));
 }
 
-pub fn title(app: &App) -> String {
+/// The box around a chart. It names the card's size, which may be far above the chart's top.
+pub fn panel(canvas: &mut Canvas, area: Rect, app: &App) -> Rect {
     let grouping = match app.grouping {
         Grouping::Site => "call site",
         Grouping::Category => "category",
@@ -56,8 +57,9 @@ pub fn title(app: &App) -> String {
         (false, None) => ", over events".to_owned(),
         (false, Some(_)) => format!(", zoomed to {}", counted(length, "event")),
     };
-    let phase = crate::report::phases::clause(app.model(), app.present.snapshot.position);
-    format!("In use by {grouping}{stretch}{phase}")
+    let capacity = app.model().capacity(Some(app.subject.device)).filter(|_| app.filter.is_empty());
+    let note = capacity.map_or(filter_note(app), |bytes| format!("a card of {}", Bytes(bytes)));
+    canvas.panel(area, format!("In use by {grouping}{stretch}"), &note)
 }
 
 /// The series in the chart's order, with their bytes at the cursor, in as many columns as it takes.
@@ -92,21 +94,21 @@ fn key_line(theme: Theme, app: &App, stride: Option<usize>) -> Line<'static> {
     if app.model().ledger().totals().managed.peak_bytes > 0 {
         let managed = app.present.snapshot.apart.iter().filter(|it| it.kind == MemoryKind::Managed);
         let bytes = Bytes(managed.map(|block| block.size).fold(0, u64::saturating_add));
-        line.extend([Span::styled("   ───", theme.series(3)), format!(" {bytes} managed").into()]);
+        line.extend([Span::styled("  ───", theme.series(3)), format!(" {bytes} managed").into()]);
     }
     let failed = |recovered| app.subject.failures().any(|(_, it)| it.recovered == recovered);
     let steps = stride.map(|it| if it == 1 { "step".to_owned() } else { format!("{it} steps") });
     let marks = [
         ('▲', theme.warning().bold(), Some("peak".to_owned())),
         ('✗', theme.alarm(), failed(false).then(|| "failure".to_owned())),
-        ('▒', theme.alarm(), failed(false).then(|| "its request".to_owned())),
+        ('▒', theme.alarm(), failed(false).then(|| "request".to_owned())),
         ('!', theme.warning().bold(), failed(true).then(|| "retried".to_owned())),
         ('┴', theme.faint(), steps),
     ];
     for (glyph, style, meaning) in marks {
         if let Some(meaning) = meaning {
             line.extend([
-                Span::styled(format!("   {glyph} "), style),
+                Span::styled(format!("  {glyph} "), style),
                 Span::styled(meaning, theme.faint()),
             ]);
         }

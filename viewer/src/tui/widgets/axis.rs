@@ -90,6 +90,11 @@ impl Axis<'_> {
         for x in ticks.filter_map(column) {
             canvas.put(area, x, 0, '┴', theme.faint());
         }
+        let named =
+            self.app.model().phases().marks().iter().filter(|_| self.app.subject.has_time_axis());
+        for x in named.filter_map(|&(time, _)| self.column(time)) {
+            canvas.put(area, x, 0, '●', theme.accent());
+        }
         for (x, glyph, style) in self.marks(theme) {
             canvas.put(area, x, 0, glyph, style);
         }

@@ -1,8 +1,8 @@
 //! The stacked chart of memory over time.
 
 use super::axis::Axis;
-use super::{EIGHTHS, letter, scaled};
-use crate::tui::canvas::{Canvas, from_column, row, split_bottom, split_left};
+use super::{EIGHTHS, letter, phases, scaled};
+use crate::tui::canvas::{Canvas, from_column, row, split_bottom, split_left, split_top};
 use crate::tui::state::{App, squeezed};
 use crate::tui::theme::Theme;
 use gpumemtrace_capture::Bytes;
@@ -19,7 +19,8 @@ const BANDS: usize = Theme::SERIES + 1;
 /// Draws the visible stretch. Returns how many steps lie between two ticks, if any show.
 pub fn draw(canvas: &mut Canvas, area: Rect, app: &App) -> Option<usize> {
     let (gutter, right) = split_left(area, if area.width >= 30 { GUTTER } else { 0 });
-    let (plot, below) = split_bottom(right, if area.height >= 5 { 2 } else { 0 });
+    let (plot, below) =
+        split_bottom(right, if area.height >= 5 { 2 + phases::rows(app, area.height) } else { 0 });
     if plot.is_empty() {
         return None;
     }
@@ -32,25 +33,24 @@ pub fn draw(canvas: &mut Canvas, area: Rect, app: &App) -> Option<usize> {
     let columns = &timeline.columns;
     let highest = columns.iter().map(|it| it.in_use.max(it.reserved).max(it.managed)).max();
     let highest = highest.unwrap_or(0).max(1024);
-    let limit = limit(app);
     // A limit far above would flatten the chart.
-    let in_sight = limit.map(|(_, bytes)| bytes).filter(|&bytes| bytes / 2 <= highest);
-    let top = highest.max(in_sight.unwrap_or(0));
+    let mut limits = limits(app);
+    limits.retain(|&(_, bytes)| bytes / 2 <= highest);
+    let top = limits.iter().map(|&(_, bytes)| bytes).fold(highest, u64::max);
     // The top row keeps half of itself free, so that a line at the top lies in its middle.
     let top = top.saturating_add(top / (2 * u64::from(plot.height) - 1));
     let mut chart = Chart { plot, top, cells: vec![None; plot.area() as usize], canvas };
 
     chart.sizes(gutter);
-    if let Some((name, bytes)) = limit {
-        chart.limit(name, bytes);
-    }
+    limits.into_iter().for_each(|(name, bytes)| chart.limit(name, bytes));
     let theme = chart.canvas.theme;
     chart.line(columns, |it| it.managed, theme.series(3));
     chart.line(columns, |it| it.reserved, Style::new());
     chart.fill(&bands(app, &timeline));
     let axis = Axis { app, range: app.window(), width };
-    chart.letters();
-    if let Some(x) = axis.column(app.at) {
+    let cursor = axis.column(app.at);
+    chart.letters(cursor);
+    if let Some(x) = cursor {
         chart.cursor(x, columns[x].in_use);
     }
     for (_, failure) in
@@ -62,15 +62,22 @@ pub fn draw(canvas: &mut Canvas, area: Rect, app: &App) -> Option<usize> {
     }
     axis.take_clicks(canvas, right);
     canvas.controls.chart = Some(right);
+    phases::draw(canvas, split_top(below, 2).1, &axis);
     axis.draw_labels(canvas, row(below, 1));
     axis.draw_line(canvas, row(below, 0))
 }
 
-/// What the process cannot go beyond: the card's size, or a cap of its own.
-fn limit(app: &App) -> Option<(&'static str, u64)> {
+/// What the process cannot go beyond. Of two that share a row, the later one shows.
+fn limits(app: &App) -> Vec<(&'static str, u64)> {
     let cap = app.failure().and_then(|(index, _)| app.model().verdict(index).room.cap_bytes);
-    let capacity = app.model().capacity(Some(app.subject.device));
-    cap.map(|bytes| ("own cap, at least", bytes)).or(capacity.map(|bytes| ("capacity", bytes)))
+    let card = app.present.memory().map(|memory| &memory.card);
+    let left = card.and_then(|card| Some(card.free?.saturating_add(card.reserved())));
+    let all = [
+        ("less context and others", left),
+        ("capacity", app.model().capacity(Some(app.subject.device))),
+        ("own cap, at least", cap),
+    ];
+    all.into_iter().filter_map(|(name, bytes)| Some((name, bytes?))).collect()
 }
 
 /// For each column, the level at which each band ends.
@@ -125,17 +132,11 @@ impl Chart<'_, '_> {
     }
 
     fn limit(&mut self, name: &str, bytes: u64) {
-        let (theme, place) = (self.canvas.theme, row(self.plot, self.row_of(bytes)));
-        let line = match bytes <= self.top {
-            true => {
-                let text = format!("╌╌ {name} {} ", Bytes(bytes));
-                let width = usize::from(place.width);
-                let dashed = text.chars().chain(std::iter::repeat('╌')).take(width);
-                Line::styled(dashed.collect::<String>(), theme.alarm().not_bold())
-            }
-            false => Line::styled(format!("↑ {name} {}", Bytes(bytes)), theme.faint()),
-        };
-        self.canvas.write(place, line);
+        let (place, text) =
+            (row(self.plot, self.row_of(bytes)), format!("╌╌ {name} {} ", Bytes(bytes)));
+        let dashed: String =
+            text.chars().chain(std::iter::repeat('╌')).take(place.width.into()).collect();
+        self.canvas.write(place, Line::styled(dashed, self.canvas.theme.alarm().not_bold()));
     }
 
     fn line(&mut self, columns: &[Column], level: impl Fn(&Column) -> u64, style: Style) {
@@ -198,13 +199,13 @@ impl Chart<'_, '_> {
     }
 
     /// Writes each band's letter where the band is thickest.
-    fn letters(&mut self) {
+    fn letters(&mut self, cursor: Option<usize>) {
         let width = usize::from(self.plot.width);
         for band in 0..BANDS {
             let rows = |x| -> Vec<usize> {
                 (0..self.height()).filter(|&y| self.band_at(x, y) == Some(band)).collect()
             };
-            let thickest = (1..width - 1).max_by_key(|&x| {
+            let thickest = (1..width - 1).filter(|&x| Some(x) != cursor).max_by_key(|&x| {
                 let thickness = (x - 1..=x + 1).map(|x| rows(x).len());
                 (thickness.min(), rows(x).len(), width - x.abs_diff(width / 2))
             });

@@ -3,6 +3,7 @@
 pub mod axis;
 pub mod chart;
 pub mod list;
+mod phases;
 pub mod stack;
 
 use super::theme::Theme;

@@ -5,7 +5,7 @@ use crate::tui::state::App;
 use crate::tui::theme::Theme;
 use gpumemtrace_capture::StackId;
 use gpumemtrace_recorder::symbols::{Folded, Frame, Role, blame, fold};
-use gpumemtrace_recorder::words::counted;
+
 use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
@@ -27,7 +27,7 @@ pub fn frame_spans(app: &App, theme: Theme, frame: &Frame) -> Vec<Span<'static>>
     spans
 }
 
-/// A stack, innermost first, .
+/// A stack, innermost first. `…` stands for the library frames that are folded away.
 pub fn lines(app: &App, theme: Theme, stack: StackId) -> Vec<Line<'static>> {
     let symbols = app.model().symbols();
     let frames = match app.shape.unfolded {
@@ -41,13 +41,19 @@ pub fn lines(app: &App, theme: Theme, stack: StackId) -> Vec<Line<'static>> {
     if rows.is_empty() {
         return vec![Line::styled("No stack was recorded.", theme.faint())];
     }
-    let line = |row| match row {
-        Folded::Hidden(count) => {
-            Line::styled(format!("… {}", counted(count as u64, "library frame")), theme.faint())
+    let mut lines: Vec<Line> = Vec::new();
+    let mut hidden = None;
+    for row in rows {
+        match row {
+            Folded::Hidden(_) => hidden = Some(Span::styled("… ", theme.faint())),
+            Folded::Frame(frame) => {
+                lines.push(
+                    hidden.take().into_iter().chain(frame_spans(app, theme, frame)).collect(),
+                );
+            }
         }
-        Folded::Frame(frame) => frame_spans(app, theme, frame).into(),
-    };
-    rows.into_iter().map(line).collect()
+    }
+    lines
 }
 
 pub fn source_line(app: &App, frame: &Frame) -> Option<String> {
