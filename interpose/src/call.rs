@@ -54,6 +54,7 @@ pub fn dispatch(
 
 /// Runs `work` with a [`Call`]. `None` if nothing is being traced, if this thread is inside a hook
 /// already, as when the driver calls its own exports, or if `work` panicked.
+#[inline(always)]
 pub fn with_call<T>(
     api: Api,
     forward: &dyn Fn() -> Status,
@@ -171,7 +172,10 @@ impl Call<'_> {
         self.session.sampler.note_memory_change();
         self.run_untimed();
         self.session.sampler.note_memory_change();
-        let outcome = Outcome { status: self.status as u16, duration: trace.now() - event.time };
+        let outcome = Outcome {
+            status: self.status as u16,
+            duration: trace.now().saturating_sub(event.time),
+        };
         // The recorder takes a call that keeps it waiting for a success.
         if pending.is_some_and(|pending| !trace.complete(pending, outcome)) && !self.succeeded() {
             self.record(op);
@@ -191,13 +195,31 @@ impl Call<'_> {
         self.status
     }
 
+    /// Records a framework's block, which needs no context. Nearly every event of a PyTorch job
+    /// comes this way, with cold caches, so it is one straight run of code.
+    #[inline(always)]
+    pub fn record_block(&mut self, device: u8, op: Op) {
+        let Some(trace) = self.session.trace else { return };
+        self.session.define_device(device);
+        let (stack, thread) = (self.stack(), self.thread.id(trace));
+        trace.write(&Event { time: trace.now(), thread, stack, device, op, ..Event::default() });
+    }
+
     /// Notes what [`sampling::measure`] found, and returns the call's status.
+    #[inline]
     pub fn note_overhead(&mut self, cause: OverheadCause, bytes: i64) -> Status {
-        if let Some(trace) = self.session.trace.filter(|_| bytes != 0) {
-            trace.write(&self.event(Op::Overhead { cause, bytes }));
-            self.session.sampler.sample_soon();
+        if bytes != 0 {
+            self.note_growth(Op::Overhead { cause, bytes });
         }
         self.status
+    }
+
+    #[cold]
+    fn note_growth(&mut self, op: Op) {
+        if let Some(trace) = self.session.trace {
+            trace.write(&self.event(op));
+            self.session.sampler.sample_soon();
+        }
     }
 
     /// The call's stack, which is captured once.

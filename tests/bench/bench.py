@@ -49,6 +49,11 @@ class Bench:
         self.run(["make", f"-j{os.cpu_count()}", "-C", ROOT / "fixtures", f"OUT={self._fixtures}"])
         return self._fixtures
 
+    @property
+    def simulated(self):
+        """The variables that put the simulated driver before a real one."""
+        return {"LD_LIBRARY_PATH": str(self.fixtures / "lib")}
+
     def preload(self, name):
         """The variables that record a program into a folder of this name."""
         return {"LD_PRELOAD": self.library, "GPUMEMTRACE_OUTPUT": str(self.folder / name)}

@@ -1,9 +1,11 @@
 //! Long runs, size caps, and kills at the worst moments.
 
 use crate::common::{
-    LIBRARY, MIB, Recorded, example, have, preload, record, record_any, simulated, simulation,
+    LIBRARY, MIB, Recorded, events, example, have, preload, record, record_any, simulated,
+    simulation,
 };
 use crate::support::{assert_has_line, example_library, preloading};
+use gpumemtrace_capture::{MemoryKind, Op};
 use gpumemtrace_recorder::symbols::Symbols;
 use gpumemtrace_recorder::trace::{Ended, Replay, Trace};
 use std::os::unix::process::ExitStatusExt;
@@ -123,4 +125,29 @@ fn deleting_the_output_folder_gives_one_line_and_the_program_finishes() {
     assert_eq!((run.stdout().as_str(), run.output.status.code()), ("50000\n", Some(0)));
     run.assert_one_warning(&["deleted"]);
     assert!(run.files().is_empty());
+}
+
+#[test]
+fn event_times_keep_step_with_the_system_clock() {
+    let script = "import time, torch\n\
+                  first, began = torch.empty(512), time.monotonic()\n\
+                  time.sleep(1)\n\
+                  before, second, after = time.monotonic(), torch.empty(512), time.monotonic()\n\
+                  print(before - began, after - began)";
+    let run = record(simulated("python3").args(["-c", script]));
+    let tensors = events(&run.trace())
+        .into_iter()
+        .filter(|event| matches!(event.op, Op::Alloc { kind: MemoryKind::Tensor, .. }));
+    let [first, second] = tensors.map(|event| event.time as f64 / 1e9).collect::<Vec<_>>()[..]
+    else {
+        panic!()
+    };
+    let bounds: Vec<f64> =
+        run.stdout().split_whitespace().map(|seconds| seconds.parse().unwrap()).collect();
+    // The upper bound leaves room for the program to be interrupted before it first read the clock.
+    assert!(
+        (bounds[0] - 0.001..bounds[1] + 0.2).contains(&(second - first)),
+        "{} and {bounds:?}",
+        second - first
+    );
 }

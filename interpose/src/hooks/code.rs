@@ -70,7 +70,9 @@ pub fn launch(call: &mut Call, kernel: Option<Handle>) -> Status {
 fn run_measuring_first(call: &mut Call, cause: OverheadCause, key: u64) -> i64 {
     let session = call.session;
     if session.trace.is_some() && !session.captures.any() {
-        let scope = u64::from(call.context().id.0) << 3 | cause as u64;
+        // Asking the driver would cost more than the rest of the hook. A thread that moves to
+        // another context nearly always allocates or copies there first.
+        let scope = u64::from(call.thread.last_context().id.0) << 3 | cause as u64;
         if session.first_uses.is_first(key ^ scope.rotate_right(20)) {
             return sampling::measure(call);
         }

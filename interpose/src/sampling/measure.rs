@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 /// Runs the call, and returns the bytes that it took. That is 0 if it cannot be told from what
 /// other threads did meanwhile: such memory is left to the report's unexplained remainder.
+#[cold]
 pub fn measure(call: &mut Call) -> i64 {
     let sampler = &call.session.sampler;
     if call.session.trace.is_none() || !can_query(call) {

@@ -48,7 +48,7 @@ impl Default for Contexts {
 pub(super) struct CurrentContext {
     handle: Handle,
     generation: u64,
-    context: Context,
+    pub context: Context,
 }
 
 impl Contexts {
@@ -159,9 +159,13 @@ impl Session {
     #[inline]
     pub fn define_device(&self, ordinal: u8) {
         let defined = &self.contexts.defined_devices[usize::from(ordinal)];
-        if defined.load(Relaxed) || defined.swap(true, Relaxed) {
-            return;
+        if !defined.load(Relaxed) && !defined.swap(true, Relaxed) {
+            self.introduce_device(ordinal);
         }
+    }
+
+    #[cold]
+    fn introduce_device(&self, ordinal: u8) {
         let device = driver::describe_device(ordinal);
         let exists = !device.name.is_empty() || !device.uuid.is_empty();
         self.contexts.device_count.fetch_add(exists.into(), Relaxed);

@@ -1,7 +1,7 @@
 //! Each thread's own state, the guard against re-entry, and our background threads.
 
 use super::Session;
-use super::contexts::CurrentContext;
+use super::contexts::{Context, CurrentContext};
 use crate::abi::Handle;
 use crate::trace::Trace;
 use gpumemtrace_capture::definition::Thread;
@@ -9,7 +9,6 @@ use gpumemtrace_capture::{Definition, StackId, ThreadId};
 use gpumemtrace_stacks::ThreadStacks;
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
-use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
@@ -32,6 +31,11 @@ impl ThreadState {
             self.introduce(trace);
         }
         self.id
+    }
+
+    /// The context that was current when a hook last asked.
+    pub fn last_context(&self) -> Context {
+        self.context.context
     }
 
     /// Whether this is another driver pool than the thread last drew from.
@@ -68,12 +72,14 @@ thread_local! {
 }
 
 /// Marks this thread as inside a hook. A thread has at most one.
-pub struct Guard(PhantomData<*const ()>);
+pub struct Guard(&'static Local);
 
 impl Guard {
     #[inline]
     pub fn enter() -> Option<Self> {
-        LOCAL.with(|local| !local.busy.replace(true)).then(|| Self(PhantomData))
+        // SAFETY: it lives as long as the thread, which a guard cannot leave: `Local` is not `Sync`.
+        let local = unsafe { &*LOCAL.with(std::ptr::from_ref) };
+        (!local.busy.replace(true)).then(|| Self(local))
     }
 
     #[inline]
@@ -85,7 +91,7 @@ impl Guard {
     pub fn thread_state(&mut self, session: &'static Session) -> &mut ThreadState {
         // SAFETY: the pointer is null or this thread's own box, and the guard makes this the only
         // reference to it.
-        match unsafe { LOCAL.with(|local| local.state.get()).as_mut() } {
+        match unsafe { self.0.state.get().as_mut() } {
             Some(state) if std::ptr::eq(state.session, session) => state,
             // After a fork, the state belongs to the parent's session and is abandoned with it.
             _ => self.new_state(session),
@@ -103,7 +109,7 @@ impl Guard {
             context,
             memory_pool,
         }));
-        LOCAL.with(|local| local.state.set(state));
+        self.0.state.set(state);
         // SAFETY: the key is valid, and the box lives until `drop_state` gets it at thread exit.
         unsafe {
             if let Some(key) = exit_key() {
@@ -117,7 +123,7 @@ impl Guard {
 impl Drop for Guard {
     #[inline]
     fn drop(&mut self) {
-        LOCAL.with(|local| local.busy.set(false));
+        self.0.busy.set(false);
     }
 }
 

@@ -58,6 +58,7 @@ pub fn run(trace: &Trace, file: TraceFile) {
         if let Some(ending) = Ending::unpack(ring.ending().load(SeqCst)) {
             break ending;
         }
+        trace.clock.calibrate();
         let waiting = ring.head() - drain.sealed;
         let due = waiting >= chunk_slots(&ring) || (waiting > 0 && last_seal.elapsed() >= delay);
         if !drain.write() || !due {

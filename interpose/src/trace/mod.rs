@@ -1,11 +1,13 @@
 //! The trace, as hooks see it: they append to the ring, and never wait long for room in it.
 
+mod clock;
 mod drain;
 mod file;
 mod process;
 
 use crate::session;
 use crate::table::ENTRIES;
+use clock::Clock;
 use file::TraceFile;
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::record::{EventWords, definition_words};
@@ -26,7 +28,7 @@ const POLL: Duration = Duration::from_micros(100);
 
 pub struct Trace {
     ring: Ring<'static>,
-    started: u64,
+    clock: Clock,
     recorder: OnceLock<Thread>,
     /// The ring's tail when a hook last gave up waiting. None waits again until it has moved.
     stalled_at: AtomicU64,
@@ -45,11 +47,11 @@ pub struct Pending(u64);
 impl Trace {
     /// Creates this process's trace in `folder`, and starts the recorder thread.
     pub fn create(folder: &Path, max_size: u64) -> io::Result<&'static Self> {
-        let (process, started) = (process::describe(), monotonic_nanoseconds());
+        let (process, clock) = (process::describe(), Clock::start());
         let (file, ring) = TraceFile::create(folder, &process::file_stem(&process), max_size)?;
         let trace: &'static Self = Box::leak(Box::new(Self {
             ring,
-            started,
+            clock,
             recorder: OnceLock::new(),
             stalled_at: AtomicU64::new(u64::MAX),
             unmarked: AtomicU64::new(0),
@@ -69,9 +71,9 @@ impl Trace {
     }
 
     /// Nanoseconds since the trace began.
-    #[inline]
+    #[inline(always)]
     pub fn now(&self) -> u64 {
-        monotonic_nanoseconds() - self.started
+        self.clock.now()
     }
 
     pub fn new_thread_id(&self) -> ThreadId {
@@ -83,7 +85,7 @@ impl Trace {
         self.append(&definition_words(definition), Some(Outcome::default())).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, event: &Event) {
         self.append_event(event, Some(Outcome { status: event.status, duration: event.duration }));
     }
@@ -128,7 +130,7 @@ impl Trace {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn append_event(&self, event: &Event, outcome: Option<Outcome>) -> Option<u64> {
         if self.unmarked.load(Relaxed) != 0 {
             self.mark_gap(event.time);
@@ -195,13 +197,4 @@ impl Trace {
     fn wake_recorder(&self) {
         self.recorder.get().inspect(|recorder| recorder.unpark());
     }
-}
-
-/// `Instant` reads the same clock, and takes half as long again to subtract.
-#[inline]
-fn monotonic_nanoseconds() -> u64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `now` is writable.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }

@@ -9,7 +9,9 @@ from bench import MIB, benchmark, interleaved, show, show_target
 
 def churn(bench, kind, events, threads=1, env=None, launcher=()):
     """The nanoseconds that one event takes a thread."""
-    output = bench.run([*launcher, bench.fixtures / "bin/churn", kind, events, threads], env).stdout
+    output = bench.run(
+        [*launcher, bench.fixtures / "bin/churn", kind, events, threads], {**bench.simulated, **(env or {})}
+    ).stdout
     return float(re.search(r"nanoseconds (\S+)", output)[1])
 
 
@@ -77,10 +79,10 @@ def without_cuda(bench):
 def scale(bench):
     """Memory and reading speed as the trace grows"""
     program = bench.fixtures / "bin/churn"
-    untraced = int(re.search(r"resident (\d+)", bench.run([program, "cuda", 1_000_000]).stdout)[1])
+    untraced = int(re.search(r"resident (\d+)", bench.run([program, "cuda", 1_000_000], bench.simulated).stdout)[1])
     for millions in (1, 10, 100):
         name = f"{millions}M"
-        output = bench.run([program, "cuda", millions * 1_000_000], bench.preload(name)).stdout
+        output = bench.run([program, "cuda", millions * 1_000_000], {**bench.simulated, **bench.preload(name)}).stdout
         growth = (int(re.search(r"resident (\d+)", output)[1]) - untraced) / MIB
         show_target(f"{name} events: MiB added to the process", growth, at_most=64, form="{:.1f}")
         if millions > 1:
