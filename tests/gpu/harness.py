@@ -37,7 +37,7 @@ CHECKS: list[Check] = []
 def check(*, needs=(), cases=None, exclusive=False, simulated=False, seconds=150):
     """Registers a function of a Job as a check.
 
-    needs: Python packages, or "nvcc"; without them it is skipped.
+    needs: Python packages or programs; without them it is skipped.
     cases: {name: value} makes one check for each, with the value as second argument.
     exclusive: it runs alone, because it takes timings or reads the whole card's usage.
     simulated: it also makes sense on the simulated driver.

@@ -55,7 +55,7 @@ def prepare(arguments, scratch):
 
 
 def is_installed(name):
-    return shutil.which(name) if name == "nvcc" else importlib.util.find_spec(name)
+    return shutil.which(name) or importlib.util.find_spec(name)
 
 
 def perform(check, tools, folder):

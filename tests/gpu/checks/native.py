@@ -42,6 +42,14 @@ def ipc(job):
     expect("bytes read", sorted(p["transfers"]["device_to_host"]["bytes"] for p in run.report["processes"]), [0, 4096])
 
 
+@check(needs=["mpirun"], seconds=60)
+def each_mpi_rank_has_a_trace(job):
+    options = ["--allow-run-as-root", "--oversubscribe", "-n", 2]
+    run = job.traced(["mpirun", *options, job.example("churn"), "cuda", 100])
+    ranks = [process["rank"] for process in run.report["processes"] if process["memory"]["device"]["allocations"]]
+    expect("ranks", sorted(ranks), [0, 1])
+
+
 @check(simulated=True, seconds=60)
 def edge_cases_are_unchanged_by_tracing(job):
     job.compare([job.example("driver_behaviour")])
