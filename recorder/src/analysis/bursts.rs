@@ -4,6 +4,7 @@
 use super::activity::{Activity, Track};
 use super::steps::{Loop, purpose_of};
 use crate::model::{Purpose, Sites};
+use crate::symbols::Role;
 
 /// A cheap test: most of its blocks go in bursts, and those matter.
 pub(super) fn frees_in_bursts(track: &Track, activity: &Activity) -> bool {
@@ -38,6 +39,9 @@ pub(super) fn is_freed_late(track: &Track, around: &Loop, sites: &Sites) -> bool
     let works = prompt_frees.saturating_sub(burst.freed.blocks) >= made * 4 / 5;
     let spares_the_newest = burst.survivors > 0 && burst.survivors * 2 < burst.freed.blocks;
     let frames = sites.symbols().python_stack(track.stack());
-    let has_owner = frames.iter().any(|frame| frame.function.as_deref() == Some("__init__"));
-    works || spares_the_newest || has_owner
+    let has_owner = frames
+        .iter()
+        .any(|frame| frame.role == Role::User && frame.function.as_deref() == Some("__init__"));
+    // Alone in a loop, a model's layers look like steps, and the drop of its graph like a burst.
+    (works && !around.is_all_forward) || spares_the_newest || has_owner
 }

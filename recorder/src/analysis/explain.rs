@@ -315,6 +315,12 @@ fn unknown(scene: &Scene) -> (String, Sentences) {
             "The request was for host or managed memory, which the card's size does not limit.",
             "Check the host's free memory, the job's memory limit and `ulimit -l`.",
         )
+    } else if scene.failure.event.op == Op::Launch {
+        (
+            "The driver does not say what the launch needed. A kernel's local memory and stack are \
+             reserved for every thread that the card can run at once.",
+            "Look for large local arrays in the kernel, or a raised cudaLimitStackSize.",
+        )
     } else if scene.model.process().imported_from.is_some() {
         (
             "PyTorch's memory is too little to fill a card, and a snapshot shows nothing else.",
@@ -323,8 +329,7 @@ fn unknown(scene: &Scene) -> (String, Sentences) {
     } else {
         (
             "What the trace shows does not fill the card.",
-            "Check for a limit set by MPS, MIG or a container, and for the notes below. A kernel's \
-             local memory is needed for every thread that the card can run at once.",
+            "Check for a limit set by MPS, MIG or a container, and read the notes below.",
         )
     };
     (reason.to_owned(), vec![advice.to_owned()])

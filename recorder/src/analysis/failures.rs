@@ -1,6 +1,7 @@
 //! Finds the out-of-memory failures, and which of them were retried with success.
 
 use super::Leak;
+use crate::symbols::Symbols;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op};
 use std::sync::Arc;
 
@@ -24,7 +25,7 @@ pub struct Failure {
     /// The same request, or another from the same place, later succeeded.
     pub recovered: bool,
     /// What was leaking at that moment.
-    pub(super) leaks: Arc<[Leak]>,
+    pub(crate) leaks: Arc<[Leak]>,
     stage: Stage,
     later_allocations: u64,
 }
@@ -70,11 +71,17 @@ pub(crate) struct FailureLog {
 
 impl FailureLog {
     #[inline]
-    pub fn event(&mut self, event: &Event, position: u64, leaks: impl FnOnce() -> Arc<[Leak]>) {
+    pub fn event(
+        &mut self,
+        event: &Event,
+        position: u64,
+        symbols: &Symbols,
+        leaks: impl FnOnce() -> Arc<[Leak]>,
+    ) {
         if event.status == OUT_OF_MEMORY {
             self.failed(event, position, leaks());
         } else if self.watching && event.status == 0 && event.op.is_call() {
-            self.succeeded(event);
+            self.succeeded(event, symbols);
         }
     }
 
@@ -131,14 +138,14 @@ impl FailureLog {
         self.failures.push(failure);
     }
 
-    fn succeeded(&mut self, event: &Event) {
+    fn succeeded(&mut self, event: &Event, symbols: &Symbols) {
         let Op::Alloc { kind, flags, size, .. } = event.op else {
             // A launch that works is not recorded, so only other calls can be seen to recover.
             for failure in &mut self.failures {
                 let failed = &failure.event;
                 failure.recovered |= failed.op == event.op
                     && failed.api == event.api
-                    && is_same_place(failed, event);
+                    && is_same_place(failed, event, symbols);
             }
             return;
         };
@@ -163,7 +170,8 @@ impl FailureLog {
                 let same_size = size.checked_sub(failure.requested_bytes).is_some_and(|spare| {
                     spare == 0 || (kind == MemoryKind::Tensor && spare <= size / 16)
                 });
-                failure.recovered = (at_once && same_size) || is_same_place(&failure.event, event);
+                failure.recovered =
+                    (at_once && same_size) || is_same_place(&failure.event, event, symbols);
                 if same_thread {
                     failure.stage = Stage::Past;
                 }
@@ -173,6 +181,6 @@ impl FailureLog {
     }
 }
 
-fn is_same_place(failed: &Event, later: &Event) -> bool {
-    failed.stack == later.stack && failed.stack != gpumemtrace_capture::StackId::NONE
+fn is_same_place(failed: &Event, later: &Event, symbols: &Symbols) -> bool {
+    symbols.place(failed.stack).is_some_and(|place| symbols.place(later.stack) == Some(place))
 }

@@ -21,14 +21,17 @@ pub(super) struct Rise<'a> {
     longest_gap: u64,
     /// It keeps as many blocks, and they get larger.
     by_resizing: bool,
+    floor: Vec<Point>,
 }
 
 impl<'a> Rise<'a> {
-    pub fn of(track: &'a Track, activity: &Activity) -> Option<Self> {
+    /// The rise over the stack's whole history. A leak can begin long after a warm-up, so the rise
+    /// after the longest pause follows as a second candidate.
+    pub fn of(track: &'a Track, activity: &Activity) -> Vec<Self> {
         let trusted = track.points.partition_point(|point| point.position < activity.last_gap);
         let points = &track.points[trusted..];
         if points.len() < 3 || points[points.len() - 1].low.bytes == 0 {
-            return None;
+            return Vec::new();
         }
         let mut floor: Vec<Point> = points.to_vec();
         for index in (1..floor.len()).rev() {
@@ -39,45 +42,60 @@ impl<'a> Rise<'a> {
         let rises: Vec<usize> =
             (1..floor.len()).filter(|&it| floor[it].low.bytes > floor[it - 1].low.bytes).collect();
         // What it has given back before shows how much of a rise is just its usual swing.
-        let swing =
-            points.iter().zip(&floor).map(|(it, floor)| it.low.bytes - floor.low.bytes).max()?;
-        // A leak can begin long after a warm-up, so the rises after the longest pause count alone too.
-        let gap = |pair: &[usize]| floor[pair[1]].clock - floor[pair[0]].clock;
-        let pause = rises.windows(2).enumerate().max_by_key(|(_, pair)| gap(pair))?.0;
-        let late = Some(&rises[pause + 1..]).filter(|late| late.len() >= 8);
-        Self::steady(track, &floor, &rises, swing)
-            .or_else(|| Self::steady(track, &floor, late?, swing))
+        let swings = points.iter().zip(&floor).map(|(it, floor)| it.low.bytes - floor.low.bytes);
+        let swing = swings.max().unwrap_or(0);
+        let pause =
+            (1..rises.len()).max_by_key(|&it| floor[rises[it]].clock - floor[rises[it - 1]].clock);
+        let late = pause.map(|pause| &rises[pause..]).filter(|late| late.len() >= 8);
+        let candidates = [Some(&rises[..]), late].into_iter().flatten();
+        let mut found: Vec<Self> =
+            candidates.filter_map(|it| Self::over(track, &floor, it)).collect();
+        found.retain(|rise| rise.bytes / 5 * 2 >= swing && rise.may_be_current(activity));
+        found
     }
 
-    fn steady(track: &'a Track, floor: &[Point], rises: &[usize], swing: u64) -> Option<Self> {
-        let floor = &floor[rises.first()? - 1..=*rises.last()?];
+    fn over(track: &'a Track, floor: &[Point], rises: &[usize]) -> Option<Self> {
+        let floor = floor[rises.first()? - 1..=*rises.last()?].to_vec();
         let (from, to) = (floor[0], floor[floor.len() - 1]);
-        let ticks = to.clock - from.clock;
-        let level_at = |thirds: u64| {
-            let clock = from.clock + ticks / 3 * thirds + ticks % 3 * thirds / 3;
-            let index = floor.partition_point(|it| it.clock <= clock).clamp(1, floor.len() - 1);
-            let (a, b) = (floor[index - 1], floor[index]);
-            let share = (clock - a.clock) as f64 / (b.clock - a.clock) as f64;
-            a.low.bytes as f64 + share * (b.low.bytes - a.low.bytes) as f64
-        };
-        let [first, second, third] = [1, 2, 3].map(|it| level_at(it) - level_at(it - 1));
-        let jumps = floor.windows(2).map(|pair| pair[1].low.bytes - pair[0].low.bytes);
-        let mut risen = floor.to_vec();
+        let mut risen = floor.clone();
         risen.dedup_by_key(|point| point.low.bytes);
         let longest_gap = risen.windows(2).map(|pair| pair[1].clock - pair[0].clock).max()?;
-        let levels_off = third < second / 2.0 || third < (first - jumps.max()? as f64) / 3.0;
-        let bytes = to.low.bytes - from.low.bytes;
-        let is_steady = !levels_off && second > 0.0 && longest_gap <= ticks - ticks / 3;
-        let by_resizing = (to.low.blocks - from.low.blocks) * 2 < rises.len() as u64;
-        (is_steady && bytes / 5 * 2 >= swing).then_some(Self {
+        let (bytes, ticks, rises) =
+            (to.low.bytes - from.low.bytes, to.clock - from.clock, rises.len());
+        let by_resizing = (to.low.blocks - from.low.blocks) * 2 < rises as u64;
+        (rises > 1 && longest_gap <= ticks - ticks / 3).then_some(Self {
             track,
             from,
             to,
             bytes,
-            rises: rises.len(),
+            rises,
             longest_gap,
             by_resizing,
+            floor,
         })
+    }
+
+    /// Whether the last third of the loop's steps added much less than the earlier ones.
+    fn levels_off(&self, around: &Loop) -> bool {
+        let step_at = |clock| around.marker.allocations_before(clock);
+        let (first, last) = (step_at(self.from.clock), step_at(self.to.clock));
+        // Steps that have passed since the next rise was due count too.
+        let overdue =
+            step_at(u64::MAX) - step_at(self.last_rise()) - (last - first) / self.rises as f64;
+        let length = last - first + overdue.max(0.0);
+        let level_at = |thirds: f64| {
+            let step = first + length * thirds / 3.0;
+            let index = self.floor.partition_point(|point| step_at(point.clock) <= step);
+            let (a, b) =
+                (self.floor[index.max(1) - 1], self.floor[index.min(self.floor.len() - 1)]);
+            let share = (step - step_at(a.clock)) / (step_at(b.clock) - step_at(a.clock)).max(1e-9);
+            a.low.bytes as f64 + share * (b.low.bytes - a.low.bytes) as f64
+        };
+        let [early, middle, late] = [1.0, 2.0, 3.0].map(|it| level_at(it) - level_at(it - 1.0));
+        // One early jump is a warm-up, and says nothing of the pace.
+        let jumps = self.floor.windows(2).map(|pair| pair[1].low.bytes - pair[0].low.bytes);
+        let early = early - jumps.max().unwrap_or(0) as f64;
+        middle <= 0.0 || late < middle / 2.0 || late < early * 0.4
     }
 
     pub fn span(&self) -> Range<u64> {
@@ -93,10 +111,14 @@ impl<'a> Rise<'a> {
         if self.is_held() { self.track.level } else { self.track.latest }
     }
 
-    /// Ticks since the floor last rose.
-    fn idle(&self, activity: &Activity) -> u64 {
+    /// The latest tick at which the floor can have risen.
+    fn last_rise(&self) -> u64 {
         let next = self.track.points.iter().find(|point| point.clock > self.to.clock);
-        activity.clock - next.map_or(self.track.last_clock, |point| point.clock)
+        next.map_or(self.track.last_clock, |point| point.clock)
+    }
+
+    fn idle(&self, activity: &Activity) -> u64 {
+        activity.clock - self.last_rise()
     }
 
     fn patience(&self) -> u64 {
@@ -104,7 +126,7 @@ impl<'a> Rise<'a> {
     }
 
     /// A cheap test that the rise has not stopped long ago.
-    pub fn may_be_current(&self, activity: &Activity) -> bool {
+    fn may_be_current(&self, activity: &Activity) -> bool {
         self.idle(activity) <= self.patience().max((self.to.clock - self.from.clock) / 3)
     }
 
@@ -116,7 +138,10 @@ impl<'a> Rise<'a> {
         sites: &Sites,
         failure: Option<&Event>,
     ) -> bool {
-        if around.is_one_pass || (self.by_resizing && self.follows_workload(around, sites)) {
+        if around.is_one_pass
+            || self.levels_off(around)
+            || (self.by_resizing && self.follows_workload(around, sites))
+        {
             return false;
         }
         if self.idle(activity) > self.patience().max(around.step_ticks() * 5 / 2) {
@@ -131,7 +156,8 @@ impl<'a> Rise<'a> {
             / (around.span.end - around.span.start) as f64;
         let works = (self.to.all_frees - self.from.all_frees) as f64 >= steps * 0.8;
         let fails_inside = failure.is_some_and(|failure| {
-            around.members.iter().any(|(_, track)| track.stack() == failure.stack)
+            let place = sites.symbols().place(failure.stack);
+            around.members.iter().any(|(_, track)| sites.symbols().place(track.stack()) == place)
         });
         let least_steps = match (failure, works) {
             (Some(_), _) if !self.is_held() => return false,

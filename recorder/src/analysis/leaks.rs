@@ -145,17 +145,16 @@ impl<'a> LeakFinder<'a> {
     fn examine(&self, activity: &Activity, failure: Option<&Event>) -> Vec<Leak> {
         let sites = self.sites;
         let mut loops = Loops { activity, sites, known: Vec::new() };
-        let mut rises: Vec<Rise> =
-            activity.tracks.iter().filter_map(|track| Rise::of(track, activity)).collect();
-        rises.retain(|rise| rise.may_be_current(activity));
-        rises.sort_by_key(|rise| Reverse(rise.bytes));
+        let mut stacks: Vec<Vec<Rise>> =
+            activity.tracks.iter().map(|track| Rise::of(track, activity)).collect();
+        stacks.sort_by_key(|rises| Reverse(rises.first().map(|rise| rise.bytes)));
 
         let mut leaks = Vec::new();
-        for rise in rises {
-            let Some(around) = loops.around(rise.span(), rise.track) else { continue };
-            if rise.is_leak(around, activity, sites, failure) {
-                leaks.push(growing(&rise, around, sites));
-            }
+        for rises in stacks {
+            leaks.extend(rises.iter().find_map(|rise| {
+                let around = loops.around(rise.span(), rise.track)?;
+                rise.is_leak(around, activity, sites, failure).then(|| growing(rise, around, sites))
+            }));
         }
         for track in activity.tracks.iter().filter(|track| frees_in_bursts(track, activity)) {
             let Some(around) = loops.around(track.first_clock()..track.last_clock + 1, track)

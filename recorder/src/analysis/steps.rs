@@ -7,7 +7,6 @@ use super::activity::{Activity, Track};
 use crate::model::purpose::is_forward;
 use crate::model::slots::Slots;
 use crate::model::{Model, Moment, Purpose, Sites};
-use crate::symbols::Frame;
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::{Block, Observer};
 use std::cmp::Reverse;
@@ -16,6 +15,7 @@ use std::ops::Range;
 
 /// Purposes are looked up for this many stacks of this many cadences at most.
 const MOST_SAMPLED: usize = 48;
+const MOST_SEARCHED: usize = 1024;
 const MOST_CADENCES: usize = 16;
 const MOST_STARTS: usize = 1 << 20;
 
@@ -74,6 +74,8 @@ pub(super) struct Loop<'a> {
     pub members: Vec<(f64, &'a Track)>,
     /// It is a loop over layers or parameters, inside one pass of the model or the optimizer.
     pub is_one_pass: bool,
+    /// Nothing in it allocates outside a forward pass.
+    pub is_all_forward: bool,
 }
 
 struct Cadence<'a, 'b> {
@@ -93,13 +95,14 @@ impl Cadence<'_, '_> {
     }
 }
 
-/// A snapshot's backward pass has no stack at all.
-fn is_python(track: &Track, sites: &Sites) -> bool {
-    track.stack() == StackId::NONE || !sites.symbols().python_stack(track.stack()).is_empty()
+/// PyTorch allocates the gradient of the loss once for each call of `backward`.
+fn starts_backward(track: &Track, sites: &Sites) -> bool {
+    let frames = sites.symbols().python_stack(track.stack());
+    frames.first().is_some_and(|frame| frame.function.as_deref() == Some("_make_grads"))
 }
 
 pub(super) fn purpose_of(track: &Track, sites: &Sites) -> Purpose {
-    if track.is_tensor() || is_python(track, sites) {
+    if track.is_tensor() || !sites.symbols().python_stack(track.stack()).is_empty() {
         sites.purpose(track.stack())
     } else {
         Purpose::Other
@@ -121,64 +124,31 @@ impl<'a> Loop<'a> {
         let has_hint = |cadence: &Cadence| {
             hint.is_some_and(|hint| cadence.members.iter().any(|(_, it)| it.slot == hint.slot))
         };
-        // The slowest cadence that takes a backward pass is the step. Without one, it is the
+        // The slowest cadence that starts a backward pass is the step. Without one, it is the
         // cadence with the most stacks outside the model.
-        let step = likely().find(|it| {
-            it.having(Purpose::Backward) > 0
-                && it.members.len() > 1
-                && is_python(it.sample[0].0, sites)
+        let step = likely().find(|cadence| {
+            cadence.members.iter().take(MOST_SEARCHED).any(|(_, it)| starts_backward(it, sites))
         });
+        let starts_backward = step.is_some();
         let step = step.or_else(|| {
-            likely().min_by_key(|it| (Reverse(it.having(Purpose::Other)), !has_hint(it)))
+            likely().min_by_key(|cadence| match cadence.having(Purpose::Other) {
+                0 => (Reverse(0), false),
+                outside => (Reverse(outside), !has_hint(cadence)),
+            })
         })?;
-        let steps = step.count();
         let typical = step.members[step.members.len() / 2].1.allocations;
         let candidates = step.members.iter().map(|&(_, track)| track);
         let marker =
             candidates.min_by_key(|it| (it.allocations.abs_diff(typical) > 1, it.first_clock()))?;
-        let sample: Vec<_> = cadences.iter().flat_map(|it| it.sample.iter().copied()).collect();
-        let mut found = Self { span, marker, steps, members, is_one_pass: false };
-        found.is_one_pass = match sample[0].1 {
-            Purpose::Other => false,
-            purpose if sample.iter().any(|(_, other)| *other != purpose) => false,
-            Purpose::Forward => found.is_over_layers(activity, sites, &sample),
-            _ => true,
+        let has = |purpose| cadences.iter().any(|cadence| cadence.having(purpose) > 0);
+        let is_all_forward =
+            cadences.iter().all(|it| it.having(Purpose::Forward) == it.members.len());
+        let is_one_pass = match is_all_forward {
+            true => is_over_layers(&cadences, step.count(), activity, sites),
+            false => !(starts_backward || has(Purpose::Other) || has(Purpose::Forward)),
         };
-        Some(found)
-    }
-
-    /// Everything in the loop is inside a forward pass. Is the loop inside it too, or around it?
-    fn is_over_layers(
-        &self,
-        activity: &Activity,
-        sites: &Sites,
-        sample: &[(&Track, Purpose)],
-    ) -> bool {
-        let outermost = |track: &Track| -> Option<Frame> {
-            let frames = sites.symbols().python_stack(track.stack());
-            let is_body = |frame: &Frame| frame.function.as_deref() != Some("_call_impl");
-            frames.into_iter().rfind(|frame| is_forward(frame) && is_body(frame))
-        };
-        let lines: BTreeSet<Frame> = sample.iter().filter_map(|(it, _)| outermost(it)).collect();
-        // A line of the same function that ran once, just before the loop, such as an embedding.
-        let step = self.step_ticks();
-        let began = self.members.iter().map(|(_, it)| it.first_clock()).min().unwrap_or(0);
-        let just_before = began.saturating_sub(2 * step + 16)..began;
-        let mut preludes = activity
-            .tracks
-            .iter()
-            .filter(|track| track.allocations == 1 && just_before.contains(&track.last_clock));
-        let has_prelude = preludes.any(|track| {
-            outermost(track).is_some_and(|line| {
-                !lines.contains(&line) && lines.iter().all(|other| other.file == line.file)
-            })
-        });
-        // Otherwise: layers have weights of their own, and keep much of what they compute.
-        let kept: u64 = self.members.iter().map(|(_, track)| track.level.blocks).sum();
-        let made: f64 = self.members.iter().map(|(count, _)| count).sum();
-        let weights = activity.tracks.iter().map(|it| it.level.blocks).sum::<u64>() - kept;
-        has_prelude
-            || (lines.len() <= 3 && self.steps <= weights as f64 && kept as f64 >= made / 5.0)
+        let steps = step.count();
+        Some(Self { span, marker, steps, members, is_one_pass, is_all_forward })
     }
 
     pub fn step_ticks(&self) -> u64 {
@@ -192,7 +162,43 @@ impl<'a> Loop<'a> {
     }
 }
 
-/// The stacks that allocate in both halves of the span and near both its ends, the rarest first.
+/// Everything in a loop is inside a forward pass. Is the loop inside it too, or around it?
+fn is_over_layers(cadences: &[Cadence], steps: f64, activity: &Activity, sites: &Sites) -> bool {
+    let symbols = sites.symbols();
+    let members = || cadences.iter().flat_map(|cadence| cadence.members);
+    // The outermost line of a `forward`, and the call that led into the model.
+    let entry = |track: &Track| {
+        let mut frames = symbols.python_stack(track.stack());
+        let caller = frames.split_off(frames.iter().rposition(is_forward)? + 1);
+        Some((frames.into_iter().rfind(|it| it.function.as_deref() == Some("forward")), caller))
+    };
+    let sampled = cadences.iter().flat_map(|cadence| &cadence.sample);
+    let (lines, callers): (BTreeSet<_>, BTreeSet<_>) = sampled.filter_map(|it| entry(it.0)).unzip();
+    if callers.len() > 1 {
+        return false;
+    }
+    // A part of the same call that ran once, before the loop, such as an embedding.
+    let places: BTreeSet<_> = members().map(|(_, track)| symbols.place(track.stack())).collect();
+    let began = members().map(|(_, track)| track.first_clock()).min().unwrap_or(0);
+    let earlier = activity.tracks.iter().filter(|it| it.allocations == 1 && it.last_clock < began);
+    let has_prelude = earlier.rev().take(MOST_SAMPLED).any(|track| {
+        !places.contains(&symbols.place(track.stack()))
+            && entry(track).is_some_and(|(_, caller)| callers.contains(&caller))
+    });
+    // A whole model has layers inside it. Layers have weights of their own, and keep much of what
+    // they compute.
+    let substantial = || cadences.iter().filter(|it| it.members.len() >= 3).map(Cadence::count);
+    let is_nested = substantial().any(|slow| substantial().any(|fast| fast >= slow * 1.8));
+    let kept: u64 = members().filter_map(|(_, it)| it.points.last()).map(|it| it.low.blocks).sum();
+    let made: f64 = members().map(|(count, _)| count).sum();
+    let before =
+        activity.tracks.iter().filter(|track| track.last_clock < began || track.points.is_empty());
+    let weights: u64 = before.map(|track| track.latest.blocks.max(track.level.blocks)).sum();
+    has_prelude
+        || (!is_nested && lines.len() <= 3 && steps <= weights as f64 && kept as f64 >= made / 6.0)
+}
+
+/// The stacks that allocate about as often in both halves of the span, the rarest first.
 fn recurring<'a>(activity: &'a Activity, span: &Range<u64>) -> Vec<(f64, &'a Track)> {
     let length = span.end.saturating_sub(span.start);
     let mut members: Vec<(f64, &Track)> = Vec::new();
@@ -200,7 +206,7 @@ fn recurring<'a>(activity: &'a Activity, span: &Range<u64>) -> Vec<(f64, &'a Tra
         let before = |clock| track.allocations_before(clock);
         let count = before(span.end) - before(span.start);
         let early = before(span.start + length / 2) - before(span.start);
-        let is_even = (early - count / 2.0).abs() <= count / 5.0 + 0.5;
+        let is_even = (early - count / 2.0).abs() <= count / 4.0 + 0.5;
         if count >= 1.5 && is_even && early > 0.0 && early < count {
             members.push((count, track));
         }

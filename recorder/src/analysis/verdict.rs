@@ -100,6 +100,7 @@ pub(super) struct Scene<'a> {
     pub foreign_idle: u64,
     /// Memory that other processes hold, or seem to.
     pub others: u64,
+    earlier_peak: u64,
 }
 
 impl Verdict {
@@ -109,7 +110,7 @@ impl Verdict {
         let device = failure.event.device;
         let memory = snapshot.device(device).expect("a device with a failure counts as used");
         let most_held = state.gauges.device(device).map_or(0, |gauge| gauge.most_held);
-        let scene = Scene::new(model, failure, memory, most_held);
+        let scene = Scene::new(model, failure, memory, most_held, state.ledger().peak().bytes);
         let (cause, contributing) = scene.weigh();
         let mut culprits = scene.culprits(cause, &snapshot);
         culprits.truncate(MOST_CULPRITS);
@@ -134,6 +135,7 @@ impl<'a> Scene<'a> {
         failure: &'a Failure,
         memory: &'a DeviceMemory,
         most_held: u64,
+        earlier_peak: u64,
     ) -> Self {
         let (card, requested) = (&memory.card, failure.requested_bytes);
         let fragmentation = memory.fragmentation();
@@ -197,6 +199,7 @@ impl<'a> Scene<'a> {
             fragmentation,
             room,
             others,
+            earlier_peak,
         }
     }
 
@@ -247,8 +250,12 @@ impl<'a> Scene<'a> {
         let is_big_leak = |cause| cause == Cause::Leak && leaked >= card.reserved() / 4;
         factors.sort_by_key(|&(cause, bytes)| Reverse((is_big_leak(cause), bytes)));
 
-        let alone = factors.iter().find(|&&(_, bytes)| bytes >= room.shortfall_bytes);
-        let together = total(factors.iter().map(|&(_, bytes)| bytes)) >= room.shortfall_bytes;
+        let needed = room.shortfall_bytes.saturating_add(self.rest_of_pass());
+        let suffices = |&&(cause, bytes): &&(Cause, u64)| {
+            bytes >= if cause == Cause::Fragmentation { needed } else { room.shortfall_bytes }
+        };
+        let alone = factors.iter().find(suffices);
+        let together = total(factors.iter().map(|&(_, bytes)| bytes)) >= needed;
         let cause = match alone.or(factors.first().filter(|_| together)) {
             _ if card.total.is_some_and(|total| self.failure.requested_bytes > total) => {
                 Cause::Peak
@@ -259,6 +266,18 @@ impl<'a> Scene<'a> {
         };
         factors.retain(|&(other, bytes)| other != cause && bytes >= card.reserved() / 20);
         (cause, factors)
+    }
+
+    /// A pass that has already outgrown every earlier one would go on to ask for more, so holes
+    /// that only just cover the request would not have saved it.
+    fn rest_of_pass(&self) -> u64 {
+        let (failure, in_use) = (self.failure, self.room.in_use_bytes);
+        let purpose = failure.by_torch().then(|| self.model.sites().purpose(failure.event.stack));
+        let is_new_height = in_use.saturating_add(failure.requested_bytes) > self.earlier_peak;
+        match purpose {
+            Some(Purpose::Other) | None => 0,
+            Some(_) => u64::from(is_new_height) * (self.at_stake() / 4),
+        }
     }
 
     /// Whether what the trace shows falls far short of filling the card.
@@ -276,7 +295,7 @@ impl<'a> Scene<'a> {
     }
 
     fn culprits(&self, cause: Cause, snapshot: &Snapshot) -> Vec<Culprit> {
-        let sites = self.model.sites();
+        let (sites, card) = (self.model.sites(), &self.memory.card);
         let segments = |owner| self.memory.segments.iter().filter(move |it| it.owner == owner);
         let as_sites = |owner| {
             let idle = segments(owner).filter(|segment| segment.free_bytes() > 0);
@@ -292,12 +311,25 @@ impl<'a> Scene<'a> {
                 sites.group(self.memory.blocks().filter(is_pending))
             }
             Cause::Fragmentation if !self.fragmentation.pins.is_empty() => return self.pinners(),
+            Cause::Fragmentation | Cause::IdleCache if card.driver_pool > card.torch_cache => {
+                self.fillers(MemoryKind::StreamOrdered)
+            }
             Cause::Fragmentation | Cause::IdleCache => as_sites(Owner::Torch),
+            Cause::GraphPool if segments(Owner::Graph).count() == 0 => {
+                self.fillers(MemoryKind::Graph)
+            }
             Cause::GraphPool => as_sites(Owner::Graph),
+            Cause::Unknown if self.failure.requested_bytes == 0 => Vec::new(),
             Cause::OtherProcess => return Vec::new(),
             Cause::Peak | Cause::Unknown => self.holders_and_asker(),
         };
         found.into_iter().map(|site| Culprit { site, pinned_bytes: None }).collect()
+    }
+
+    /// A driver's pool is as large as it has ever had to be, so the peak shows who filled it.
+    fn fillers(&self, kind: MemoryKind) -> Vec<Site> {
+        let at_peak = self.model.ledger().blocks_at_peak();
+        self.model.sites().group(at_peak.filter(|block| block.kind == kind))
     }
 
     /// A request that is larger than what any line holds is the first thing to look at.

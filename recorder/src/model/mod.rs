@@ -105,10 +105,13 @@ impl Model {
     /// `train.py (rank 3, pid 4711)`, or a snapshot's file name.
     pub fn name(&self) -> String {
         let process = self.process();
+        let script = process.arguments.iter().find(|word| word.ends_with(".py"));
+        let script = script.filter(|_| process.program.starts_with("python"));
+        let name = script.and_then(|path| path.rsplit('/').next()).unwrap_or(&process.program);
         match (&process.imported_from, process.rank) {
-            (Some(_), _) => process.program.clone(),
-            (None, Some(rank)) => format!("{} (rank {rank}, pid {})", process.program, process.pid),
-            (None, None) => format!("{} (pid {})", process.program, process.pid),
+            (Some(_), _) => name.to_owned(),
+            (None, Some(rank)) => format!("{name} (rank {rank}, pid {})", process.pid),
+            (None, None) => format!("{name} (pid {})", process.pid),
         }
     }
 

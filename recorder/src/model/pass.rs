@@ -23,6 +23,7 @@ use std::sync::OnceLock;
 const TIMELINE_COLUMNS: usize = 1024;
 
 struct Pass<'a> {
+    symbols: &'a Symbols,
     timeline: TimelineBuilder,
     activity: Activity,
     leaks: LeakFinder<'a>,
@@ -37,7 +38,8 @@ impl Pass<'_> {
     #[inline]
     fn event(&mut self, event: &Event, position: u64, ledger: &Ledger) {
         self.activity.event(event, ledger);
-        self.failures.event(event, position, || self.leaks.at_failure(&self.activity, event));
+        self.failures
+            .event(event, position, self.symbols, || self.leaks.at_failure(&self.activity, event));
         self.calls.event(event, position, ledger);
         self.phases.event(event, ledger);
         self.transfers.event(event, ledger);
@@ -75,6 +77,7 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         _ => Span::Events(trace.positions()),
     };
     let mut pass = Pass {
+        symbols: sites.symbols(),
         timeline: TimelineBuilder::new(slots, span, TIMELINE_COLUMNS, None, budget / 4),
         activity: Activity::new(slots, &trace),
         leaks: LeakFinder::new(&sites),
@@ -97,11 +100,15 @@ pub(super) fn run(trace: Trace, budget: usize, progress: &Progress) -> Option<Mo
         checkpoints.offer(&cursor);
         meter.tick()?;
     }
-    let Pass { timeline, activity, leaks, failures, calls, mut phases, transfers } = pass;
+    let Pass { timeline, activity, leaks, failures, calls, mut phases, transfers, .. } = pass;
     phases.finish(cursor.ledger());
     let timeline = timeline.finish(&cursor);
     let end = cursor.into_state();
-    let growth = leaks.at_end(&activity);
+    let growth = match failures.failures.last().filter(|failure| !failure.was_survived()) {
+        // What follows a fatal failure is only the clean-up.
+        Some(fatal) => fatal.leaks.to_vec(),
+        None => leaks.at_end(&activity),
+    };
     let steps = Steps::find(&activity, &sites);
     let is_used = |device: &u8| {
         let gauge = end.gauges.device(*device);

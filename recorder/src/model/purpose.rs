@@ -42,7 +42,8 @@ impl Purpose {
     /// one: hence the order.
     pub(super) fn of(frames: &[Frame]) -> Self {
         let any = |test: fn(&Frame) -> bool| frames.iter().any(test);
-        let constructors = frames.iter().filter(|frame| function(frame) == "__init__").count();
+        let is_constructor = |it: &&Frame| function(it) == "__init__" && !is_in(it, "/torch/");
+        let constructors = frames.iter().filter(is_constructor).count();
         if any(is_backward) || backward_operator(frames).is_some() {
             Self::Backward
         } else if any(is_forward) {

@@ -82,13 +82,17 @@ impl Site {
         let frames = if waits { self.frames() } else { Arc::default() };
         let thread = self.symbols.dictionary().threads.get(&self.thread);
         let is_waiting = frames.iter().any(|frame| frame.kind == FrameKind::Waiting);
-        let thread = thread.filter(|_| is_waiting).map(|thread| format!("on {}", thread.name));
-        let doer: Vec<&str> =
-            backward_operator(&frames).into_iter().chain(thread.as_deref()).collect();
-        match doer[..] {
-            [] => self.origin.to_string(),
-            _ => format!("{}: {}", self.origin, doer.join(" ")),
+        let mut title = self.origin.to_string();
+        if let Some(operator) = backward_operator(&frames) {
+            title += &format!(" in {operator}");
         }
+        if let Some(thread) = thread.filter(|_| is_waiting) {
+            title += &format!(" on {}", thread.name);
+        }
+        if self.stack == StackId::NONE && is_snapshot_with_stacks(&self.symbols) {
+            title += " the backward pass, or what came before the history";
+        }
+        title
     }
 
     pub(crate) fn absorb(&mut self, other: Site) {
@@ -182,15 +186,15 @@ impl Sites {
     /// What the tensors of a stack are for.
     pub fn purpose(&self, stack: StackId) -> Purpose {
         self.purposes.get(stack, || {
-            let dictionary = self.symbols.dictionary();
             let python = self.symbols.python_stack(stack);
             if !python.is_empty() {
                 Purpose::of(&python)
             } else if stack == StackId::NONE {
-                // A snapshot with Python stacks has none for the autograd threads.
-                let is_snapshot = dictionary.process.imported_from.is_some();
-                let has_stacks = dictionary.stack_ids().next().is_some();
-                if is_snapshot && has_stacks { Purpose::Backward } else { Purpose::Other }
+                if is_snapshot_with_stacks(&self.symbols) {
+                    Purpose::Backward
+                } else {
+                    Purpose::Other
+                }
             } else {
                 Purpose::of(&self.symbols.stack(stack))
             }
@@ -232,6 +236,12 @@ impl Sites {
             ..self.site(id, is_tensor, bytes, count)
         }))
     }
+}
+
+/// A snapshot with Python stacks has none for the autograd threads.
+fn is_snapshot_with_stacks(symbols: &Symbols) -> bool {
+    let dictionary = symbols.dictionary();
+    dictionary.process.imported_from.is_some() && dictionary.stack_ids().next().is_some()
 }
 
 /// Bytes and blocks for each stack, with tensors apart.

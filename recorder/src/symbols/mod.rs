@@ -8,13 +8,15 @@ mod role;
 mod summary;
 
 pub use frame::{Frame, FrameKind, Role};
-pub use summary::{Folded, backward_operator, blame, calling_library, fold, runtime_call};
+pub use summary::{
+    Folded, backward_operator, blame, calling_library, fold, package_line, runtime_call,
+};
 
 use binary::Binary;
 use gpumemtrace_capture::definition::Frame as Recorded;
 use gpumemtrace_capture::{Dictionary, FrameId, ModuleId, NameId, StackId};
-use rustc_hash::FxHashMap;
-use std::hash::Hash;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::hash::{BuildHasher, Hash};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// Resolves the stacks of one trace on demand, and remembers them. Loaded binaries are shared
@@ -24,6 +26,7 @@ pub struct Symbols {
     names: Memo<NameId, Option<Arc<str>>>,
     binaries: Memo<ModuleId, Option<Arc<Binary>>>,
     modules: Memo<ModuleId, (Arc<str>, Role)>,
+    places: Memo<StackId, Option<u64>>,
     frames: Memo<FrameId, Arc<[Frame]>>,
     stacks: Memo<StackId, Arc<[Frame]>>,
 }
@@ -35,6 +38,7 @@ impl Symbols {
             names: Memo::default(),
             binaries: Memo::default(),
             modules: Memo::default(),
+            places: Memo::default(),
             frames: Memo::default(),
             stacks: Memo::default(),
         }
@@ -53,9 +57,24 @@ impl Symbols {
     pub fn own_stack(&self, id: StackId) -> Vec<Frame> {
         let mut ids = self.dictionary.stack(id);
         if ids.iter().any(|&id| self.is_python(id)) {
-            ids.retain(|&id| self.module_of(id).is_none_or(|(_, role)| role == Role::User));
+            ids.retain(|&id| !self.is_in_library(id));
         }
         self.resolve(&ids)
+    }
+
+    /// A number that stacks share if they differ only inside native libraries, as those of an
+    /// allocator's failure and success do. `None` if there is no stack. This opens no binary.
+    pub fn place(&self, id: StackId) -> Option<u64> {
+        self.places.get(id, || {
+            let all = self.dictionary.stack(id);
+            let own: Vec<_> = all.iter().copied().filter(|&id| !self.is_in_library(id)).collect();
+            let frames = [own, all].into_iter().find(|frames| !frames.is_empty())?;
+            Some(FxBuildHasher.hash_one(frames))
+        })
+    }
+
+    fn is_in_library(&self, id: FrameId) -> bool {
+        self.module_of(id).is_some_and(|(_, role)| role != Role::User)
     }
 
     /// The path of the first module outside the runtime and the driver. This opens no binary.

@@ -20,6 +20,12 @@ fn blame_index(stack: &[Frame]) -> Option<usize> {
     preferences.iter().find_map(|preferred| stack.iter().position(preferred))
 }
 
+/// The innermost line of an installed package, such as a model's, that the user's code called.
+pub fn package_line(stack: &[Frame]) -> Option<&Frame> {
+    let mut below_user = stack.iter().take_while(|frame| frame.role != Role::User);
+    below_user.find(|frame| role::is_installed_application(frame))
+}
+
 /// The runtime function as the caller wrote it, such as `cudaMalloc`.
 pub fn runtime_call(stack: &[Frame]) -> Option<&str> {
     let runtime = stack.iter().take_while(|frame| frame.role == Role::CudaRuntime);

@@ -36,6 +36,9 @@ def alarms(run):
 UNDER_A_CAP = {
     "kept_outputs": ("leak", "logits"),
     "kept_graphs": ("leak", "layers"),
+    "kept_graphs_of_one_input": ("leak", "layers"),
+    "undetached_state": ("leak", "state"),
+    "deep_sequential": ("peak", "sequential"),
     "deep_model": ("peak", "layers"),
     "long_batch": ("peak", "layers"),
     "survivors": ("fragmentation", "survivor"),
@@ -69,7 +72,7 @@ def cycles(job):
     expect_on_first_screen(job, run, "cycle")
 
 
-@check(needs=["torch"], cases={case: case for case in ("varying_batches", "rising_batches")})
+@check(needs=["torch"], cases={case: case for case in ("varying_batches", "rising_batches", "inference")})
 def healthy(job, case):
     run = record(job, case)
     expect("alarms", run.report["ooms"] + alarms(run), [])

@@ -75,6 +75,20 @@ def kept_graphs():
         total = total + model(tokens()).mean()
 
 
+def kept_graphs_of_one_input():
+    cap(2 * GIB)
+    model, batch = Network().cuda(), tokens()
+    return [model(batch) for _ in range(1000)]
+
+
+def undetached_state():
+    cap(GIB)
+    cell, state = nn.GRUCell(1024, 1024).cuda(), None
+    for _ in range(1000):
+        state = cell(torch.randn(1024, 1024, device="cuda"), state)  # site: state
+        state.mean().backward(retain_graph=True)
+
+
 def cycles():
     class Record:
         def __init__(self):
@@ -92,6 +106,16 @@ def cycles():
 def deep_model():
     cap(GIB)
     Trainer(layers=40).step(tokens())
+
+
+def stack_of_layers(count):
+    return nn.Sequential(*(part for _ in range(count) for part in (nn.Linear(1024, 1024), nn.ReLU()))).cuda()
+
+
+def deep_sequential():
+    cap(GIB)
+    model = stack_of_layers(60)
+    model(torch.randn(8192, 1024, device="cuda"))  # site: sequential
 
 
 def long_batch():
@@ -165,6 +189,13 @@ def varying_batches():
         losses = [trainer.step(tokens(choose(2, 32), choose(16, 256))).mean() for _ in range(20)]
         with torch.no_grad():
             losses += [trainer.model(tokens()).mean() for _ in range(5)]
+
+
+def inference():
+    model, batch = stack_of_layers(10), torch.randn(2048, 1024, device="cuda")
+    for _ in range(30):
+        output = model(batch)
+    return output
 
 
 def rising_batches():

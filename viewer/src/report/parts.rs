@@ -3,7 +3,7 @@
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, MemoryKind};
 use gpumemtrace_recorder::model::{Card, Model, Site};
-use gpumemtrace_recorder::symbols::{Folded, Frame, FrameKind, fold};
+use gpumemtrace_recorder::symbols::{Folded, Frame, FrameKind, Role, fold, package_line};
 use gpumemtrace_recorder::words::{counted, percent};
 use serde_json::{Value, json};
 
@@ -31,17 +31,23 @@ pub fn sites<'a>(page: &mut Page, sites: impl IntoIterator<Item = &'a Site>, lim
     }
 }
 
-/// The user's frames, innermost first, and what they called.
+/// The user's frames, innermost first, after the line of a package that did the work.
 pub fn stack(page: &mut Page, indent: &str, frames: &[Frame]) {
-    let folded = fold(frames);
-    let shown = folded.iter().filter_map(|line| match line {
-        Folded::Frame(frame) => Some(frame),
-        Folded::Hidden(_) => None,
-    });
-    for frame in shown.clone().take(STACK_LINES) {
+    let mut shown: Vec<&Frame> = Vec::new();
+    for line in fold(frames) {
+        if let Folded::Frame(frame) = line {
+            shown.push(frame);
+        }
+    }
+    if let Some(line) = package_line(frames).filter(|line| !shown.contains(line)) {
+        // What the user's line called is then only a wrapper.
+        shown.retain(|frame| frame.role == Role::User);
+        shown.insert(0, line);
+    }
+    for frame in shown.iter().take(STACK_LINES) {
         page.line(Tone::Faint, format!("{indent}{frame}"));
     }
-    if let Some(more @ 1..) = shown.count().checked_sub(STACK_LINES) {
+    if let Some(more @ 1..) = shown.len().checked_sub(STACK_LINES) {
         page.line(Tone::Faint, format!("{indent}and {}", counted(more as u64, "outer frame")));
     }
 }

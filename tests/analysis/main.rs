@@ -1,0 +1,11 @@
+//! What the report, `snapshot` and `diff` say about planted faults and healthy runs.
+
+mod card;
+mod commands;
+#[path = "../common/mod.rs"]
+mod common;
+mod jobs;
+mod leaks;
+mod real;
+mod support;
+mod verdicts;
