@@ -18,7 +18,7 @@ fn in_a_container_the_card_adds_up_and_we_are_not_another_process() {
     assert_eq!(part(card, "other processes"), 300 * MIB, "{card:#}");
     assert_eq!(part(card, "CUDA context"), 526 * MIB);
     assert!(part(card, "libleaky.so") >= 117 * MIB && part(card, "tensors") >= 72 * MIB);
-    assert!(card["remainder_bytes"].as_i64().unwrap().unsigned_abs() < 50 * MIB, "{card:#}");
+    assert_eq!(card["remainder_bytes"], 0, "{card:#}");
     let sum: u64 = list(&card["parts"]).iter().map(|part| part["bytes"].as_u64().unwrap()).sum();
     assert_eq!(card["used_bytes"], sum);
 }

@@ -25,7 +25,7 @@ fn a_snapshot_lists_blocks_holes_and_pins() {
     let taken = json(&["snapshot", &path, "--at", "oom"]);
     let device = &taken["devices"][0];
     assert_eq!([&device["free_bytes"], &device["largest_hole_bytes"]], [450 * MIB, 30 * MIB]);
-    assert_eq!(device["fragmentation"], 14.0 / 15.0);
+    assert_eq!(device["fragmentation"], 0.9333);
     let blocks = list(&device["segments"][0]["blocks"]);
     assert_eq!(
         blocks.iter().map(|it| it["pinned_bytes"].as_u64().unwrap()).sum::<u64>(),

@@ -41,6 +41,7 @@ fn activations_that_pile_up_in_one_pass_are_a_peak() {
 #[test]
 fn one_long_batch_after_many_steps_is_a_peak() {
     assert_eq!(fatal(&run(SCRIPT, "long_batch").report())["cause"], "peak");
+    verdict(SCRIPT, "long_batch_of_a_deep_model", "peak", "activations");
 }
 
 #[test]

@@ -42,15 +42,22 @@ impl<'a> Rise<'a> {
         let rises: Vec<usize> =
             (1..floor.len()).filter(|&it| floor[it].low.bytes > floor[it - 1].low.bytes).collect();
         // What it has given back before shows how much of a rise is just its usual swing.
-        let swings = points.iter().zip(&floor).map(|(it, floor)| it.low.bytes - floor.low.bytes);
-        let swing = swings.max().unwrap_or(0);
+        let swing = |of: fn(&Point) -> u64| {
+            points.iter().zip(&floor).map(|(it, floor)| of(it) - of(floor)).max().unwrap_or(0)
+        };
+        let (byte_swing, block_swing) = (swing(|it| it.low.bytes), swing(|it| it.low.blocks));
         let pause =
             (1..rises.len()).max_by_key(|&it| floor[rises[it]].clock - floor[rises[it - 1]].clock);
         let late = pause.map(|pause| &rises[pause..]).filter(|late| late.len() >= 8);
         let candidates = [Some(&rises[..]), late].into_iter().flatten();
         let mut found: Vec<Self> =
             candidates.filter_map(|it| Self::over(track, &floor, it)).collect();
-        found.retain(|rise| rise.bytes / 5 * 2 >= swing && rise.may_be_current(activity));
+        found.retain(|rise| {
+            let blocks = rise.to.low.blocks - rise.from.low.blocks;
+            rise.bytes / 5 * 2 >= byte_swing
+                && (rise.by_resizing || blocks >= 2 * block_swing)
+                && rise.may_be_current(activity)
+        });
         found
     }
 

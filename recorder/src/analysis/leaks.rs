@@ -206,8 +206,7 @@ fn growing(rise: &Rise, around: &Loop, sites: &Sites) -> Leak {
     let before = |clock| around.marker.allocations_before(clock);
     let steps = (before(span.end) - before(span.start)).round().max(1.0);
     let seconds = rise.to.time.saturating_sub(rise.from.time) as f64 / 1e9;
-    let until_last = before(rise.track.last_clock + 1)
-        - before(span.start.saturating_sub(around.step_ticks().saturating_sub(1)));
+    let until_last = before(rise.track.last_clock + 1) - before(span.start + 1) + 1.0;
     Leak {
         steps: until_last.round().max(steps) as u64,
         bytes_per_step: (rise.bytes as f64 / steps) as u64,
@@ -232,7 +231,12 @@ fn freed_late(track: &Track, around: &Loop, sites: &Sites) -> Leak {
 impl Model {
     /// What grows, then what is freed late, then what is unfreed at exit; the largest first.
     pub fn leaks(&self) -> Vec<Leak> {
-        let at_failures = self.failures().iter().rev().flat_map(|failure| failure.leaks.iter());
+        let at_failures = self
+            .failures()
+            .iter()
+            .rev()
+            .filter(|failure| !failure.recovered)
+            .flat_map(|failure| failure.leaks.iter());
         let mut leaks: Vec<Leak> = Vec::new();
         for leak in self.growth.iter().chain(at_failures) {
             match leaks.iter_mut().find(|known| known.is_same(leak)) {

@@ -144,7 +144,7 @@ impl<'a> Loop<'a> {
         let is_all_forward =
             cadences.iter().all(|it| it.having(Purpose::Forward) == it.members.len());
         let is_one_pass = match is_all_forward {
-            true => is_over_layers(&cadences, step.count(), activity, sites),
+            true => is_over_layers(&cadences, &span, step.count(), activity, sites),
             false => !(starts_backward || has(Purpose::Other) || has(Purpose::Forward)),
         };
         let steps = step.count();
@@ -163,7 +163,13 @@ impl<'a> Loop<'a> {
 }
 
 /// Everything in a loop is inside a forward pass. Is the loop inside it too, or around it?
-fn is_over_layers(cadences: &[Cadence], steps: f64, activity: &Activity, sites: &Sites) -> bool {
+fn is_over_layers(
+    cadences: &[Cadence],
+    span: &Range<u64>,
+    steps: f64,
+    activity: &Activity,
+    sites: &Sites,
+) -> bool {
     let symbols = sites.symbols();
     let members = || cadences.iter().flat_map(|cadence| cadence.members);
     // The outermost line of a `forward`, and the call that led into the model.
@@ -180,7 +186,12 @@ fn is_over_layers(cadences: &[Cadence], steps: f64, activity: &Activity, sites: 
     // A part of the same call that ran once, before the loop, such as an embedding.
     let places: BTreeSet<_> = members().map(|(_, track)| symbols.place(track.stack())).collect();
     let began = members().map(|(_, track)| track.first_clock()).min().unwrap_or(0);
-    let earlier = activity.tracks.iter().filter(|it| it.allocations == 1 && it.last_clock < began);
+    let ran_before = |track: &&Track| match track.allocations {
+        1 => track.last_clock < began,
+        _ => (span.start.saturating_sub(span.end - span.start + 16)..span.start)
+            .contains(&track.last_clock),
+    };
+    let earlier = activity.tracks.iter().filter(ran_before);
     let has_prelude = earlier.rev().take(MOST_SAMPLED).any(|track| {
         !places.contains(&symbols.place(track.stack()))
             && entry(track).is_some_and(|(_, caller)| callers.contains(&caller))

@@ -8,10 +8,7 @@ use gpumemtrace_capture::{AllocFlags, MemoryKind, OverheadCause, Whose};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// The driver backs plain allocations with pages of this size.
-const PAGE: u64 = 2 << 20;
-
-/// One device at one moment. The driver's figures are those of its last sample, moved by what the
+{AllocFlags, MemoryKind, OverheadCause/// One device at one moment. The driver's figures are those of its last sample, moved by what the
 /// process has taken or given back since.
 #[derive(Clone, Debug, Default)]
 pub struct Card {
@@ -97,7 +94,7 @@ impl Card {
             driver_pool: gauge.stream_ordered_idle(),
             pool: idle(Owner::Pool),
             libraries,
-            rounding: page_rounding(segments),
+            rounding: gauge.rounding,
             overhead,
             others,
             own_measured,
@@ -198,18 +195,4 @@ fn split_processes(gauge: &DeviceGauge) -> (Option<u64>, Option<Vec<(u32, u64)>>
     let moved =
         |bytes: u64| bytes.saturating_add(gauge.own()).saturating_sub(gauge.own_when_listed);
     (own.map(|index| moved(listed[index].2)), Some(others))
-}
-
-fn page_rounding(segments: &[Segment]) -> u64 {
-    let is_paged = |block: &&Block| {
-        matches!(block.kind, MemoryKind::Device | MemoryKind::Pitched)
-            && !block.flags.contains(AllocFlags::POOLED)
-    };
-    let (mut pages, mut next_page, mut bytes) = (0u64, 0, 0u64);
-    for block in segments.iter().flat_map(|segment| &segment.blocks).filter(is_paged) {
-        let end = block.end().div_ceil(PAGE);
-        pages += end.saturating_sub(next_page.max(block.address / PAGE));
-        (next_page, bytes) = (next_page.max(end), bytes.saturating_add(block.size));
-    }
-    pages.saturating_mul(PAGE).saturating_sub(bytes)
 }

@@ -1,8 +1,10 @@
 //! What the ledger does not keep: sums for each device, and the latest measurements.
 
-use gpumemtrace_capture::ledger::{Block, Fate, Observer};
+use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, Op, Whose};
 
+/// The driver gives whole pages of this size to an allocation of more than half of one.
+const PAGE: u64 = 2 << 20;
 const MAX_LISTED_PROCESSES: usize = 1024;
 
 /// The host's memory. A figure that is unknown or unlimited is 0.
@@ -31,6 +33,7 @@ pub(crate) struct DeviceGauge {
     stream_ordered: DriverPool,
     graph: DriverPool,
     overhead: i64,
+    pub rounding: u64,
     pub allocations: u64,
     /// The most that the process has held, not counting pages that PyTorch never mapped.
     pub most_held: u64,
@@ -63,7 +66,7 @@ impl DeviceGauge {
 
     /// The same, with contexts and code.
     pub fn own(&self) -> u64 {
-        self.held().saturating_add_signed(self.overhead)
+        self.held().saturating_add(self.rounding).saturating_add_signed(self.overhead)
     }
 
     pub fn stream_ordered_idle(&self) -> u64 {
@@ -74,11 +77,26 @@ impl DeviceGauge {
         self.graph.idle()
     }
 
+    /// A pool's sample that comes with the card's describes the same moment.
+    fn resample(&mut self, was_current: bool) {
+        let own = self.own();
+        if let Some(sample) = self.sample.as_mut().filter(|_| was_current) {
+            if self.own_when_listed == sample.own {
+                self.own_when_listed = own;
+            }
+            sample.own = own;
+        }
+    }
+
     fn change(&mut self, block: &Block, change: impl Fn(u64, u64) -> u64) {
         let pool = match block.kind {
             _ if block.flags.contains(AllocFlags::POOLED) => return,
             MemoryKind::StreamOrdered => &mut self.stream_ordered,
             MemoryKind::Graph => &mut self.graph,
+            MemoryKind::Device | MemoryKind::Pitched if block.size > PAGE / 2 => {
+                self.rounding = change(self.rounding, block.size.wrapping_neg() % PAGE);
+                return self.plain = change(self.plain, block.size);
+            }
             _ => return self.plain = change(self.plain, block.size),
         };
         pool.live = change(pool.live, block.size);
@@ -123,7 +141,7 @@ impl Gauges {
 
     /// Takes in an event that the ledger has taken in.
     #[inline]
-    pub fn event(&mut self, event: &Event, ledger: &gpumemtrace_capture::ledger::Ledger) {
+    pub fn event(&mut self, event: &Event, ledger: &Ledger) {
         match event.op {
             Op::DeviceSample { lists_processes, free, total } => {
                 let gauge = self.device_mut(event.device);
@@ -168,19 +186,6 @@ impl Gauges {
                 });
             }
             _ => {}
-        }
-    }
-}
-
-impl DeviceGauge {
-    /// A pool's sample that comes with the card's describes the same moment.
-    fn resample(&mut self, was_current: bool) {
-        let own = self.own();
-        if let Some(sample) = self.sample.as_mut().filter(|_| was_current) {
-            if self.own_when_listed == sample.own {
-                self.own_when_listed = own;
-            }
-            sample.own = own;
         }
     }
 }

@@ -145,7 +145,7 @@ impl Data<'_> {
             "releasable_bytes": found.releasable_bytes,
             "pending_free_bytes": found.pending_free_bytes,
             "largest_hole_bytes": found.largest_hole(),
-            "fragmentation": found.ratio(),
+            "fragmentation": (found.ratio() * 1e4).round() / 1e4,
             "holes": found.holes,
             "segments": segments,
             "unplaced": self.blocks(&memory.unplaced, &pinned),
