@@ -4,11 +4,11 @@ use super::gauges::DeviceGauge;
 use super::site::by_stack;
 use super::{Model, Owner, Segment, State, total};
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{AllocFlags, MemoryKind, OverheadCause, Whose};
+use gpumemtrace_capture::{OverheadCause, Whose};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-{AllocFlags, MemoryKind, OverheadCause/// One device at one moment. The driver's figures are those of its last sample, moved by what the
+/// One device at one moment. The driver's figures are those of its last sample, moved by what the
 /// process has taken or given back since.
 #[derive(Clone, Debug, Default)]
 pub struct Card {
