@@ -37,7 +37,7 @@ fn build_library(out: &Path) {
 
 fn build_demo(out: &Path) {
     watch(&["fixtures/Makefile", "fixtures/demo", "fixtures/driver", "fixtures/include"]);
-    watch(&["fixtures/runtime", "fixtures/torch"]);
+    watch(&["fixtures/nvml", "fixtures/runtime", "fixtures/torch"]);
     let compiler = cc::Build::new().get_compiler();
     // make cannot handle a space in a path, so it gets a link to the output folder.
     let link = env::temp_dir().join(format!("gpumemtrace-build-{}", std::process::id()));

@@ -26,6 +26,7 @@ fn main() -> std::process::ExitCode {
             "lib/libcuda.so.1",
             "lib/libcudart.so.13",
             "lib/libsolver.so",
+            "nvml/libnvidia-ml.so.1",
             "site-packages/torch/lib/libc10.so",
             "site-packages/torch/lib/libc10_cuda.so";
             "demo/train.c",

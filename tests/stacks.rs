@@ -100,7 +100,7 @@ fn allocations_and_frees_have_lines_and_inlined_calls_with_either_runtime() {
         );
         assert_eq!(own(&stacks[&0]), [&[at("inlined", "// the free")], &callers[..]].concat());
         assert_eq!(symbols::runtime_call(&stacks[&1000]), Some("cudaMalloc"));
-        assert_eq!(symbols::calling_library(&stacks[&1000]), Some("places"));
+        assert_eq!(symbols::blame(&stacks[&1000]).and_then(Frame::module_name), Some("places"));
     }
 }
 

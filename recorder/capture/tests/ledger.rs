@@ -141,3 +141,10 @@ fn a_block_from_before_a_gap_may_have_been_freed() {
         |address| ledger.may_have_lost_free(ledger.block(Space::Linear, address).unwrap());
     assert_eq!((doubtful(0x1000), doubtful(0x2000), ledger.totals().lost_events), (true, false, 3));
 }
+
+#[test]
+fn an_address_that_the_driver_could_not_place_is_found_inside_its_block() {
+    let ledger = after([alloc(MemoryKind::Device, 0x1000, 4096)]);
+    let direction = ledger.direction((Side::Unknown, 0x9000), (Side::Unknown, 0x1800));
+    assert_eq!(direction, Direction::HostToDevice);
+}

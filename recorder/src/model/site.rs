@@ -158,7 +158,7 @@ impl Sites {
 
     /// The module that called CUDA, under its everyday name if it has one. This reads no binary.
     pub fn library(&self, stack: StackId) -> Option<Arc<str>> {
-        const NAMES: [(&str, &str); 12] = [
+        const NAMES: [(&str, &str); 14] = [
             ("libnccl", "NCCL"),
             ("libcublas", "cuBLAS"),
             ("libcudnn", "cuDNN"),
@@ -169,6 +169,8 @@ impl Sites {
             ("libnvshmem", "NVSHMEM"),
             ("libc10", "PyTorch"),
             ("libtorch", "PyTorch"),
+            ("libffi", "FFI calls"),
+            ("_ctypes.", "FFI calls"),
             ("/cupy", "CuPy"),
             ("xla_cuda_plugin", "XLA"),
         ];

@@ -8,9 +8,7 @@ mod role;
 mod summary;
 
 pub use frame::{Frame, FrameKind, Role};
-pub use summary::{
-    Folded, backward_operator, blame, calling_library, fold, package_line, runtime_call,
-};
+pub use summary::{Folded, backward_operator, blame, fold, package_line, runtime_call};
 
 use binary::Binary;
 use gpumemtrace_capture::definition::Frame as Recorded;

@@ -35,11 +35,6 @@ pub fn runtime_call(stack: &[Frame]) -> Option<&str> {
     name.split(['_', '<']).next()
 }
 
-/// The file name of the first module outside the runtime and the driver.
-pub fn calling_library(stack: &[Frame]) -> Option<&str> {
-    stack.iter().filter(|frame| frame.role != Role::CudaRuntime).find_map(Frame::module_name)
-}
-
 /// The autograd node that was running, such as `AddmmBackward0`.
 pub fn backward_operator(stack: &[Frame]) -> Option<&str> {
     stack.iter().find_map(|frame| {

@@ -77,7 +77,6 @@ fn a_pytorch_stack_folds_to_the_users_lines() {
     let stack = symbols.stack(StackId(1));
     assert_eq!(folded(&stack), ["2", "forward (linear.py:7)", "1", "forward (model.py:7)"]);
     assert_eq!(runtime_call(&stack), Some("cudaMallocAsync"));
-    assert_eq!(calling_library(&stack), Some("libc10_cuda.so"));
     assert_eq!(stack[1].to_string(), "libc10_cuda.so+0x2");
     assert_eq!(symbols.python_stack(StackId(1)), stack[2..6]);
     assert!(symbols.stack(StackId::NONE).is_empty());

@@ -25,7 +25,11 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     let home = bundle::unpack(bundle.demo)?;
     let mut command = Command::new(home.join("bin/train"));
     // The user's settings, and above all their path to a real driver, do not apply.
-    command.env_clear().current_dir(&home).stdout(Stdio::null());
+    command
+        .env_clear()
+        .env("LD_LIBRARY_PATH", home.join("nvml"))
+        .current_dir(&home)
+        .stdout(Stdio::null());
     let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));
     let recording =
         Recording::prepare(&mut command, &bundle.library_path()?, &folder.unwrap_or_default())?;

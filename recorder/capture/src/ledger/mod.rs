@@ -142,11 +142,23 @@ impl Ledger {
         match side {
             Side::Host => true,
             Side::Device | Side::Array => false,
-            // The driver could not say. Only the start of an allocation is cheap to recognise.
-            Side::Unknown => {
-                self.block(Space::Linear, address).is_none_or(|block| block.kind.is_pinned())
-            }
+            Side::Unknown => !self.is_known_on_device(address),
         }
+    }
+
+    /// For a driver that cannot place an address. Blocks are not kept in address order, so an
+    /// inner address is searched for only among a few.
+    #[cold]
+    fn is_known_on_device(&self, address: u64) -> bool {
+        const MOST_SEARCHED: usize = 1024;
+        let holds = |block: &&Block| {
+            block.kind.space() == Space::Linear && (block.address..block.end()).contains(&address)
+        };
+        let search =
+            || (self.blocks().len() <= MOST_SEARCHED).then(|| self.blocks().find(holds))?;
+        self.block(Space::Linear, address)
+            .or_else(search)
+            .is_some_and(|block| !block.kind.is_pinned())
     }
 
     fn mapped_block(&self, mapping: &Mapping) -> Option<&Block> {
