@@ -3,5 +3,5 @@
 fn main() {
     // The address of a hook must be ours even if an earlier library has the same name, and the
     // handlers that we register must outlive any `dlclose`.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions,-z,nodelete");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic,-z,nodelete");
 }
