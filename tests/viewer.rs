@@ -161,7 +161,8 @@ fn following_waits_for_a_job_and_keeps_up_with_it() {
     let mut job = preload(&mut python, traces.path()).spawn().unwrap();
     for (mebibytes, wanted) in [(100, "100 MiB in use"), (200, "300 MiB in use")] {
         writeln!(job.stdin.as_ref().unwrap(), "{mebibytes}").unwrap();
-        assert!(terminal.wait_for(wanted).contains("● live"));
+        terminal.wait_for(wanted);
+        terminal.wait_for("● live");
     }
     writeln!(job.stdin.as_ref().unwrap(), "{}", 1 << 20).unwrap();
     job.wait().unwrap();

@@ -162,8 +162,10 @@ impl Subject {
         pairs.collect()
     }
 
+    /// A trace that has only just been created does not yet say whose it is.
     pub fn is_running(&self) -> bool {
-        self.job.processes.iter().any(|model| model.ended() == Ended::Running)
+        let is_new = |model: &Model| model.ended() == Ended::Abrupt && model.process().pid == 0;
+        self.job.processes.iter().any(|model| model.ended() == Ended::Running || is_new(model))
     }
 }
 

@@ -1,10 +1,10 @@
 //! What changed between two moments, by call site.
 
-use super::{Page, filter_note, nothing};
+use super::{Page, filter_note, nothing, timeline};
 use crate::tui::canvas::{Canvas, split_top, with_details};
 use crate::tui::state::App;
 use crate::tui::widgets::axis::clock;
-use crate::tui::widgets::{list, meter, signed, stack, with_site};
+use crate::tui::widgets::{chart, list, meter, signed, stack, with_site};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::{Change, difference};
 use gpumemtrace_recorder::words::{count, counted};
@@ -28,6 +28,9 @@ pub const PAGE: Page = Page {
 
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let theme = canvas.theme;
+    let (above, area) = split_top(area, if area.height >= 30 { area.height * 2 / 5 } else { 0 });
+    let inner = timeline::panel(canvas, above, app);
+    chart::draw(canvas, inner, app);
     let Some(first) = app.marks.first() else {
         let inner = canvas.panel(area, "The difference between two moments", "");
         let text = "Press m to mark this moment as A, then move the cursor: this view lists the \

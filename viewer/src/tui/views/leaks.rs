@@ -75,7 +75,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         if let Entry::Leak(leak) = entries[chosen]
             && !leak.series.is_empty()
         {
-            growth(canvas, split_top(below, 18).0, leak);
+            growth(canvas, below, leak);
         }
     }
 }

@@ -73,7 +73,7 @@ fn limits(app: &App) -> Vec<(&'static str, u64)> {
     let card = app.present.memory().map(|memory| &memory.card);
     let left = card.and_then(|card| Some(card.free?.saturating_add(card.reserved())));
     let all = [
-        ("less context and others", left),
+        ("room after contexts and other processes:", left),
         ("capacity", app.model().capacity(Some(app.subject.device))),
         ("own cap, at least", cap),
     ];
