@@ -19,6 +19,8 @@ use workload::{Step, Workload};
 
 /// The split limits that are tried, beside the one that the run had.
 const SPLIT_LIMITS_MIB: [u64; 2] = [128, 512];
+/// Of a longer trace only this many events are replayed: the last, or those around its failure.
+const MOST_EVENTS: u64 = 4_000_000;
 const MOST_EVENTS_FOR_A_VERDICT: u64 = 2_000_000;
 /// A setting is comfortable if it leaves this share of the room spare.
 const SPARE_DIVISOR: u64 = 20;
@@ -43,6 +45,8 @@ pub enum CapacitySource {
 pub struct Simulation {
     pub device: u8,
     pub requests: u64,
+    /// Events that were not replayed, as the size cap dropped them or the trace is too long.
+    pub skipped_events: u64,
     pub peak_requested_bytes: u64,
     /// The request that the recorded run was refused. It is part of the replay.
     pub failed_request_bytes: Option<u64>,
@@ -70,6 +74,13 @@ pub struct Outcome {
 }
 
 impl Simulation {
+    /// Whether the run failed, and yet fits the same room with the same settings.
+    pub fn is_unlike_the_run(&self) -> bool {
+        self.failed_request_bytes.is_some()
+            && self.capacity_source != CapacitySource::Chosen
+            && self.allocators.iter().any(|outcome| outcome.as_recorded && outcome.fits)
+    }
+
     /// The one to use: it fits if any does, and otherwise needs the least.
     pub fn best(&self) -> Option<&Outcome> {
         self.allocators.iter().find(|outcome| outcome.best)
@@ -78,13 +89,19 @@ impl Simulation {
 
 /// Replays each device's requests on a card of `capacity` bytes, or on what the run had.
 pub fn simulate(model: &Model, capacity: Option<u64>) -> Vec<Simulation> {
-    let failure = model.fatal_failure().map(|index| &model.failures()[index]);
-    let workloads =
-        workload::extract(model.trace(), u64::MAX, failure.map(|failure| failure.position));
-    workloads
-        .iter()
-        .map(|(&device, workload)| compare(model.trace(), device, workload, capacity))
-        .collect()
+    let (trace, all) = (model.trace(), model.trace().positions());
+    let failure = model.fatal_failure().map(|index| model.failures()[index].position);
+    let end =
+        failure.map_or(all.end, |position| all.end.min(position.saturating_add(MOST_EVENTS / 2)));
+    let end = end.max(all.end.min(all.start.saturating_add(MOST_EVENTS)));
+    let positions = end.saturating_sub(MOST_EVENTS).max(all.start)..end;
+    let skipped_events = all.end - (positions.end - positions.start);
+    let workloads = workload::extract(trace, positions, failure);
+    let simulation = |(&device, workload)| Simulation {
+        skipped_events,
+        ..compare(trace, device, workload, capacity)
+    };
+    workloads.iter().map(simulation).collect()
 }
 
 /// What a replay up to a failure says of it.
@@ -102,13 +119,13 @@ pub(crate) fn hindsight(trace: &Trace, failure: &Failure) -> Hindsight {
     if failure.position.saturating_sub(trace.positions().start) > MOST_EVENTS_FOR_A_VERDICT {
         return Hindsight::TooLong;
     }
-    let workloads = workload::extract(trace, failure.position, Some(failure.position));
+    let workloads = workload::extract(trace, 0..failure.position + 1, Some(failure.position));
     let Some(workload) = workloads.get(&failure.event.device) else { return Hindsight::Unlike };
     let (capacity, _, outside) = capacity(workload, 0, None);
     let room = capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(outside));
     let fits = |policy: &Policy| policy.run(workload, room).refused.is_none();
     let recorded = recorded_policy(trace, workload);
-    if fits(&recorded) {
+    if workload.has_async_tensors || fits(&recorded) {
         return Hindsight::Unlike;
     }
     let usable = policies(workload, recorded).into_iter().filter(|&policy| policy != recorded);
@@ -140,7 +157,7 @@ fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) 
         Outcome {
             allocator: policy.name(),
             settings: policy.settings(workload.has_tensors),
-            as_recorded: policy == recorded,
+            as_recorded: policy == recorded && !workload.has_async_tensors,
             best: false,
             fits,
             smallest_card_bytes: least.map(|least| least.saturating_add(outside)),
@@ -182,6 +199,7 @@ fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) 
     Simulation {
         device,
         requests,
+        skipped_events: 0,
         peak_requested_bytes: peak_requested,
         failed_request_bytes: workload.failure.map(|failure| failure.request.size),
         recorded_peak_reserved_bytes: workload.peak_held,

@@ -138,6 +138,17 @@ fn a_loop_of_plain_allocations_is_told_to_use_the_pool() {
 }
 
 #[test]
+fn a_replay_that_starts_late_keeps_the_earlier_blocks() {
+    let mut run = Recording::default();
+    (0..4).for_each(|index| run.allocate(MemoryKind::Device, index * 10, 10));
+    run.free(MemoryKind::Device, 0);
+    run.allocate(MemoryKind::Device, 100, 2);
+    run.allocate(MemoryKind::Device, 200, 500);
+    let trace = Trace::from_bytes(Path::new("test"), run.0.finish(None).unwrap()).unwrap();
+    assert_eq!(demand(&workload::extract(&trace, 5..6, None)[&0]), (4, 32 * MIB));
+}
+
+#[test]
 fn an_absurd_request_fits_no_card() {
     let mut run = Recording::default();
     run.allocate(MemoryKind::Device, 0, 5);

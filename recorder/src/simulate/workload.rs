@@ -1,6 +1,7 @@
 //! What a program asked of each device, taken from its trace and freed of the allocator that served it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use gpumemtrace_capture::ledger::{Block, Fate, Observer};
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op};
@@ -59,6 +60,8 @@ pub(super) struct Workload {
     pub failure: Option<Refusal>,
     pub has_tensors: bool,
     pub has_expandable_segments: bool,
+    /// PyTorch ran on `cudaMallocAsync`, of which there is no model.
+    pub has_async_tensors: bool,
     pub pooled: bool,
     /// The most that the recorded run held from the driver.
     pub peak_held: u64,
@@ -98,6 +101,7 @@ impl Workload {
             _ => Route::Driver,
         };
         self.has_tensors |= route == Route::Tensor;
+        self.has_async_tensors |= route == Route::Tensor && kind != MemoryKind::Tensor;
         let next = self.streams.len() as u16;
         let stream =
             *self.streams.entry((stream, flags.contains(AllocFlags::IN_CAPTURE))).or_insert(next);
@@ -217,13 +221,20 @@ impl Observer for Devices {
     }
 }
 
-/// The workload of each device that has one, up to and including the event at position `last`.
+/// The workload of each device that has one, from the events at `positions` and the blocks before.
 /// Of the failed requests it has only the one at position `failure`.
-pub(super) fn extract(trace: &Trace, last: u64, failure: Option<u64>) -> BTreeMap<u8, Workload> {
+pub(super) fn extract(
+    trace: &Trace,
+    positions: Range<u64>,
+    failure: Option<u64>,
+) -> BTreeMap<u8, Workload> {
     let mut devices = Devices::default();
-    let mut replay = Replay::new(trace, &mut devices);
+    let mut replay = Replay::at_position(trace, positions.start);
+    let mut earlier: Vec<&Block> = replay.ledger().blocks().collect();
+    earlier.sort_unstable_by_key(|block| block.serial);
+    earlier.into_iter().for_each(|block| devices.born(block));
     // The card's sample may come just after the failure that prompted it.
-    let wanted = |position, event: &Event| position <= last || !event.op.is_call();
+    let wanted = |position, event: &Event| position < positions.end || !event.op.is_call();
     while let (position, Some(event)) =
         (replay.ledger().position(), replay.peek(&mut devices).copied())
         && wanted(position, &event)

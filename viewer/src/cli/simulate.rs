@@ -67,13 +67,21 @@ fn process(page: &mut Page, model: &Model, devices: &[Simulation]) {
         );
         page.paragraph(Tone::Plain, "", premises(simulation));
         table(page, simulation);
-        simulation.best().into_iter().for_each(|best| advice(page, best));
+        if simulation.is_unlike_the_run() {
+            page.section(
+                Tone::Alarm,
+                "The replay does not fail as the run did, so trust only large differences.",
+            );
+        } else if let Some(best) = simulation.best() {
+            advice(page, best);
+        }
     }
-    if model.trace().positions().start > 0 || model.ledger().totals().lost_events > 0 {
-        page.section(
-            Tone::Faint,
-            "Note: the trace lacks some events, so the replay is approximate.",
-        );
+    let skipped = devices.first().map_or(0, |simulation| simulation.skipped_events);
+    let missing = skipped.saturating_add(model.ledger().totals().lost_events);
+    if missing > 0 {
+        let note =
+            format!("Note: the replay lacks {}, so it is approximate.", counted(missing, "event"));
+        page.section(Tone::Faint, note);
     }
 }
 
