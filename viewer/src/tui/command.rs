@@ -14,6 +14,7 @@ pub enum View {
     Events,
     Gpus,
     Diff,
+    Transfers,
 }
 
 impl View {
@@ -26,6 +27,7 @@ impl View {
         Self::Events,
         Self::Gpus,
         Self::Diff,
+        Self::Transfers,
     ];
 }
 

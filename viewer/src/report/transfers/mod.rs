@@ -123,9 +123,5 @@ fn profile(page: &mut Page, model: &Model, within: &str) {
     for (name, strip, fastest) in strips {
         page.line(Tone::Plain, format!("  {name:<17}|{strip}| up to {fastest}"));
     }
-    page.section(
-        Tone::Faint,
-        "Host time includes waiting for earlier kernels, and of an asynchronous copy only the \
-         call. Bandwidth counts only the copies that the host sat through with nothing queued.",
-    );
+    page.section(Tone::Faint, tables::CAVEAT);
 }

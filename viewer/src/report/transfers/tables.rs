@@ -10,6 +10,9 @@ use std::fmt::Display;
 
 pub const TRAFFIC_COLUMNS: &str = "    copies      bytes  host time   bandwidth";
 pub const FIT_COLUMNS: &str = "   latency   bandwidth  batch size";
+pub const CAVEAT: &str = "Host time includes waiting for earlier kernels, and of an asynchronous \
+    copy only the call. Bandwidth counts only the copies that the host sat through with nothing \
+    queued.";
 
 pub struct Table {
     pub title: &'static str,
@@ -156,19 +159,22 @@ pub fn strips(
     width: usize,
     levels: &[char],
 ) -> Vec<(String, String, String)> {
-    let (timeline, width) = (&transfers.timeline, width.max(1));
-    let group = timeline.columns.len().div_ceil(width);
+    let timeline = &transfers.timeline;
+    let length = timeline.columns.len();
     let strip = |direction: Direction| {
-        let sum =
-            |part: &[[u64; 4]]| part.iter().map(|it| it[direction as usize] as f64).sum::<f64>();
-        let cells: Vec<f64> = timeline.columns.chunks(group).map(sum).collect();
+        let rate_at = |x: usize| {
+            let first = x * length / width;
+            let part = &timeline.columns[first..((x + 1) * length / width).max(first + 1)];
+            let bytes: f64 = part.iter().map(|it| it[direction as usize] as f64).sum();
+            bytes * 1e9 / (timeline.column_time as f64 * part.len() as f64)
+        };
+        let cells: Vec<f64> = (0..width).map(rate_at).collect();
         let most = Some(cells.iter().copied().fold(0.0, f64::max)).filter(|&most| most > 0.0)?;
         let level = |cell: &f64| levels[(cell / most * (levels.len() - 1) as f64).ceil() as usize];
-        let fastest = most * 1e9 / (timeline.column_time as f64 * group as f64);
         Some((
             direction.key().replace('_', " "),
             cells.iter().map(level).collect(),
-            rate(fastest as u64),
+            rate(most as u64),
         ))
     };
     Direction::ALL.into_iter().filter_map(strip).collect()

@@ -11,6 +11,7 @@ mod map_block;
 mod map_grid;
 mod overview;
 mod timeline;
+mod transfers;
 mod tree;
 mod verdict;
 
@@ -41,6 +42,7 @@ fn page(view: View) -> Page {
         View::Events => events::PAGE,
         View::Gpus => gpus::PAGE,
         View::Diff => diff::PAGE,
+        View::Transfers => transfers::PAGE,
     }
 }
 

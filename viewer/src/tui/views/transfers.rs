@@ -1,0 +1,119 @@
+//! The ways to save time, and the profile of copies and managed ranges behind them.
+
+use super::{Page, filter_note, nothing};
+use crate::report::transfers::{basis, headline, tables};
+use crate::tui::canvas::{Canvas, split_top, with_details, wrap};
+use crate::tui::state::App;
+use crate::tui::theme::Theme;
+use crate::tui::widgets::{EIGHTHS, list, stack};
+use gpumemtrace_capture::StackId;
+use gpumemtrace_recorder::transfers::Finding;
+use ratatui::layout::Rect;
+use ratatui::style::Style;
+use ratatui::text::{Line, Span};
+
+pub const PAGE: Page = Page {
+    title: "Transfers",
+    draw,
+    hints: &[("↑↓", "row"), ("a", "all frames"), ("/", "filter")],
+};
+
+/// The room beside a strip, for its name and its highest rate.
+const STRIP_LABELS: usize = 38;
+
+#[derive(Default)]
+struct Entry<'a> {
+    line: Line<'static>,
+    stack: Option<StackId>,
+    finding: Option<&'a Finding>,
+}
+
+fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
+    let entries = entries(app, canvas.theme);
+    if entries.is_empty() {
+        let inner = canvas.panel(area, "Transfers", &filter_note(app));
+        return canvas.excuse(inner, nothing(app, "The trace has no copy and no managed memory."));
+    }
+    let (area, aside) = with_details(area, 8);
+    let area = traffic(canvas, area, app);
+    let inner = canvas.panel(area, "Transfers in the whole run", &filter_note(app));
+    let line = |index: usize| entries[index].line.clone();
+    if let Some(chosen) =
+        list::draw(canvas, inner, (entries.len(), app.selection()), line, |_| None)
+    {
+        details(canvas, aside, app, &entries[chosen]);
+    }
+}
+
+/// Draws the traffic over time if there is room, and returns what is left.
+fn traffic(canvas: &mut Canvas, area: Rect, app: &App) -> Rect {
+    let width = usize::from(area.width).saturating_sub(STRIP_LABELS);
+    let strips = tables::strips(app.model().transfers(), width, &EIGHTHS);
+    let height = strips.len() as u16 + 2;
+    if strips.is_empty() || width < 16 || area.height < height + 6 {
+        return area;
+    }
+    let (area, rest) = split_top(area, height);
+    let (inner, theme) = (canvas.panel(area, "Traffic over time", "highest"), canvas.theme);
+    let lines = strips.into_iter().enumerate().map(|(series, (name, strip, fastest))| {
+        Line::from(vec![
+            format!("{name:<18}").into(),
+            Span::styled(format!("{strip:<width$}"), theme.series(series)),
+            Span::styled(format!("{fastest:>14}"), theme.faint()),
+        ])
+    });
+    canvas.write_all(inner, lines);
+    rest
+}
+
+fn entries(app: &App, theme: Theme) -> Vec<Entry<'_>> {
+    let model = app.model();
+    let admits = |stack: Option<StackId>, text: &str| match stack {
+        Some(stack) => app.filter.admits_stack(model, stack, text),
+        None => app.filter.has_words_in(text),
+    };
+    let mut entries = Vec::new();
+    for finding in &model.transfers().findings {
+        let (text, stack) = (headline(model, finding), Some(finding.stack));
+        if admits(stack, &text) {
+            entries.push(Entry {
+                line: Line::styled(text, theme.warning()),
+                stack,
+                finding: Some(finding),
+            });
+        }
+    }
+    let label =
+        |text: &'static str, style| Entry { line: Line::styled(text, style), ..Entry::default() };
+    for table in tables::tables(model) {
+        let rows = table.rows.iter().map(|row| (row.with_line(model), row.stack));
+        let mut rows = rows.filter(|(text, stack)| admits(*stack, text)).peekable();
+        if rows.peek().is_some() {
+            entries.push(label(table.title, theme.accent()));
+            entries.extend((!table.header.is_empty()).then(|| label(table.header, theme.faint())));
+            entries.extend(rows.map(|(text, stack)| Entry {
+                line: text.into(),
+                stack,
+                finding: None,
+            }));
+        }
+    }
+    entries
+}
+
+fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {
+    let Some(id) = entry.stack else {
+        let inner = canvas.panel(area, "About these figures", "");
+        return canvas
+            .write_all(inner, wrap("", tables::CAVEAT, canvas.theme.faint(), inner.width));
+    };
+    let inner = canvas.panel(area, app.model().sites().origin(id, false).brief(), "");
+    let mut lines = Vec::new();
+    if let Some(finding) = entry.finding {
+        lines.extend(wrap("", &finding.evidence, Style::new(), inner.width));
+        lines.extend(wrap("", &finding.advice, canvas.theme.good(), inner.width));
+        lines.extend(wrap("", &basis(finding), canvas.theme.faint(), inner.width));
+    }
+    lines.extend(stack::lines(app, canvas.theme, id));
+    stack::draw_with_source(canvas, inner, app, lines, id);
+}
