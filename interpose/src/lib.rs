@@ -6,6 +6,7 @@
 
 mod abi;
 mod call;
+mod counters;
 mod driver;
 mod entry;
 mod hooks;

@@ -83,6 +83,7 @@ fn start() -> Option<&'static Session> {
         gaps::all().for_each(|gap| _ = trace.define(&Definition::CoverageGap(gap.to_owned())));
         crate::phases::record_early(session);
         sampling::start(session, trace);
+        crate::counters::start(trace);
     }
     Some(session)
 }

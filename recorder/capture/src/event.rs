@@ -201,6 +201,15 @@ operations! {
         machine_available: u64 as Number,
         machine_total: u64 as Number,
     },
+    /// From CUPTI's counters, which report late.
+    Paging = 72 {
+        kind: Paging as Trait,
+        address: u64 as Address,
+        /// 0 for a fault.
+        bytes: u64 as Number,
+        /// When it happened.
+        at: u64 as Number,
+    },
     /// Events are missing here.
     Gap = 69 {
         lost: u64 as Number,
@@ -243,6 +252,7 @@ impl Op {
                 | Self::ProcessSample { .. }
                 | Self::DriverPoolSample { .. }
                 | Self::HostSample { .. }
+                | Self::Paging { .. }
                 | Self::Gap { .. }
                 | Self::PoolSample { .. }
                 | Self::Alloc { kind: MemoryKind::PoolSlab, .. }

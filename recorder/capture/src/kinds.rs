@@ -149,6 +149,17 @@ enumerations! {
         Graph = 5,
     }
 
+    /// A page fault in managed memory, or a migration.
+    Paging {
+        GpuRead = 0,
+        GpuWrite = 1,
+        HostRead = 2,
+        HostWrite = 3,
+        ToGpu = 4,
+        ToHost = 5,
+        BetweenGpus = 6,
+    }
+
     /// Whose figure a process sample is. In a container, the driver lists the host's pids.
     Whose {
         Other = 0,

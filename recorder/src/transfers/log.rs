@@ -39,6 +39,7 @@ impl TransferLog {
             Op::Sync { scope } => self.copies.sync(event, scope),
             Op::Launched { count } => self.copies.launched(event, count),
             Op::Prefetch { .. } | Op::Advise { .. } => self.managed.request(event),
+            Op::Paging { kind, address, bytes, at } => self.managed.page(kind, address, bytes, at),
             Op::HostSample { cgroup_limit, machine_total, .. } => {
                 let known = [cgroup_limit, machine_total].into_iter().filter(|&bytes| bytes > 0);
                 self.host_bytes = known.min().unwrap_or(self.host_bytes);

@@ -1,9 +1,10 @@
 //! What the program asked for each managed range. Faults move pages too, and no call shows those.
 
+use super::paging::Counters;
 use super::route::grow;
 use crate::model::Model;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{Bytes, Event, Op, StackId};
+use gpumemtrace_capture::{Bytes, Event, Op, Paging, StackId};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,6 +23,8 @@ pub struct ManagedRange {
     pub prefetches: u64,
     pub advices: u64,
     pub history: Vec<Request>,
+    /// `None` if the counters were off, or saw nothing.
+    pub counters: Option<Counters>,
     /// How often a prefetch named another place than the one before.
     pub(super) turns: u64,
     /// Bytes prefetched to each place.
@@ -117,7 +120,7 @@ impl ManagedLog {
         #[rustfmt::skip]
         let range = ManagedRange {
             address, size, stack, born, launches, was_freed: false, prefetches: 0, advices: 0,
-            history: Vec::new(), turns: 0, sent: BTreeMap::new(), last_place: None,
+            history: Vec::new(), turns: 0, sent: BTreeMap::new(), last_place: None, counters: None,
         };
         self.live.insert(address, range);
     }
@@ -127,6 +130,7 @@ impl ManagedLog {
         self.ended.push(ManagedRange { was_freed, launches: launches - range.launches, ..range });
         if self.ended.len() >= 2 * MOST_RANGES {
             self.keep_largest();
+            self.ended.sort_by_key(|range| range.born);
         }
     }
 
@@ -140,6 +144,22 @@ impl ManagedLog {
         if let Some(range) = range.filter(|range| address - range.address < range.size) {
             let (Event { time, stack, api, .. }, offset) = (*event, address - range.address);
             range.note(Request { time, stack, api, advice, offset, size, place });
+        }
+    }
+
+    /// The range may be over by now, and another may have its address.
+    pub fn page(&mut self, kind: Paging, address: u64, bytes: u64, at: u64) {
+        let live = self.live.range_mut(..=address).next_back().map(|(_, range)| range);
+        let mut ranges = live.into_iter().chain(self.ended.iter_mut().rev());
+        let had_it =
+            |it: &&mut ManagedRange| it.born <= at && address.wrapping_sub(it.address) < it.size;
+        if let Some(range) = ranges.find(had_it) {
+            range.counters.get_or_insert_default().add(
+                kind,
+                address - range.address,
+                bytes,
+                range.size,
+            );
         }
     }
 

@@ -9,6 +9,7 @@ mod fit;
 mod lines;
 mod log;
 mod managed;
+mod paging;
 mod rhythm;
 mod route;
 mod series;
@@ -20,6 +21,7 @@ pub use findings::{Finding, FindingKind, Saving};
 pub use fit::{Figure, Fit, Source};
 pub(crate) use log::TransferLog;
 pub use managed::{ManagedRange, Request};
+pub use paging::Counters;
 pub use rhythm::{Outlier, OutlierKind, StepCopy, StepPattern};
 pub use route::{Route, Traffic};
 

@@ -1,9 +1,12 @@
 """Findings, the savings that they predict, and prefetching. Each measuring check leaves figures.json."""
 
+import importlib.util
 import json
+import os
 import statistics
+from pathlib import Path
 
-from harness import PROGRAMS, check, expect, expect_line
+from harness import MIB, PROGRAMS, check, expect, expect_line
 
 PATTERNS = {
     "false_async": "pageable_copy",
@@ -71,6 +74,20 @@ def prefetch_matches_a_hand_prefetched_twin(job):
     expect("prefetches, one for each fill", ours.process["managed_ranges"][0]["prefetches"], 7)
     ratio = ours.figures["after_fill"] / by_hand.figures["after_fill"]
     assert ratio <= 1.1, f"it takes {ratio:.2f} times as long as by hand"
+
+
+@check(needs=["nvcc", "nvidia"], exclusive=True, seconds=60)
+def counters(job):
+    program = job.nvcc(PROGRAMS / "managed_faults.cu", "-O2", "-arch=native")
+    folders = (Path(root) for root in importlib.util.find_spec("nvidia").submodule_search_locations)
+    wheels = [str(path.parent) for folder in folders for path in folder.glob("*/lib/libcupti.so.*")]
+    libraries = os.pathsep.join([*wheels, *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
+    run = job.traced([program], env={"GPUMEMTRACE_COUNTERS": "on", "LD_LIBRARY_PATH": libraries})
+    expect("messages", run.stderr, "")
+    ranges = {each["bytes"] // MIB: each["counters"] for each in run.process["managed_ranges"]}
+    save(job, ranges)
+    expect("bytes that one sweep moved", ranges[128]["bytes_to_gpu"], 128 * MIB)
+    expect("kinds of access", [ranges[128]["access"], ranges[64]["access"]], ["streaming", "random"])
 
 
 @check(cases={case: case for case in MANAGED}, exclusive=True, simulated=True, seconds=60)

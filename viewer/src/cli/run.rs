@@ -54,6 +54,9 @@ pub struct Arguments {
     /// Whether to prefetch managed memory before kernels; by default observe [GPUMEMTRACE_MANAGED]
     #[arg(long, ignore_case = true, value_parser = ["observe", "prefetch"])]
     managed: Option<String>,
+    /// Whether CUPTI counts managed memory's faults and migrations; by default off [GPUMEMTRACE_COUNTERS]
+    #[arg(long, ignore_case = true, value_parser = ["off", "on"])]
+    counters: Option<String>,
     /// Leave out the report
     #[arg(short, long)]
     quiet: bool,
@@ -91,6 +94,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
         ("GPUMEMTRACE_POOL_MAX", &arguments.pool_max),
         ("GPUMEMTRACE_POOL_IDLE", &arguments.pool_idle),
         ("GPUMEMTRACE_MANAGED", &arguments.managed),
+        ("GPUMEMTRACE_COUNTERS", &arguments.counters),
     ];
     command.envs(settings.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
     let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));

@@ -94,6 +94,13 @@ pub(super) fn advice(kind: FindingKind, torch: bool, to_host: bool) -> &'static 
             "Prefetch only the part that the other side needs. If both only read it, advise \
              cudaMemAdviseSetReadMostly, which keeps a copy on each."
         }
+        (ManagedReadMostly, ..) => {
+            "Advise cudaMemAdviseSetReadMostly, so that each reader keeps a copy until a write."
+        }
+        (ManagedPreferHost, ..) => {
+            "Advise cudaMemAdviseSetPreferredLocation on the host, and cudaMemAdviseSetAccessedBy \
+             for the GPU, so that kernels use it in place."
+        }
         (ManagedOversubscribed, ..) => {
             "Work through it in parts that fit, and prefetch each; advise \
              cudaMemAdviseSetPreferredLocation on the host for what kernels seldom touch."

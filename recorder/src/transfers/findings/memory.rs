@@ -4,9 +4,10 @@ use super::FindingKind::{self, *};
 use super::advice::{advice, speaks_torch};
 use super::{Finding, Saving};
 use crate::model::{Model, Origin, total};
-use crate::transfers::ManagedRange;
 use crate::transfers::allocations::Turnover;
 use crate::transfers::fit::SHORTEST_CALL;
+use crate::transfers::paging::Placement;
+use crate::transfers::{Counters, ManagedRange};
 use crate::words::{count, counted, duration, percent};
 use gpumemtrace_capture::{Bytes, MemoryKind, StackId};
 use std::cmp::Reverse;
@@ -23,6 +24,8 @@ pub(super) fn find(model: &Model) -> Vec<Finding> {
     findings.extend(unprefetched(model));
     findings.extend(ping_pong(model));
     findings.extend(oversubscribed(model));
+    findings.extend(misplaced(model, Placement::ReadMostly, ManagedReadMostly));
+    findings.extend(misplaced(model, Placement::PreferHost, ManagedPreferHost));
     findings
 }
 
@@ -135,6 +138,38 @@ fn ping_pong(model: &Model) -> impl Iterator<Item = Finding> {
             Bytes(sent)
         );
         finding(model, ManagedPingPong, stack, amount, evidence)
+    })
+}
+
+fn misplaced(model: &Model, better: Placement, kind: FindingKind) -> impl Iterator<Item = Finding> {
+    let suits = move |it: &ManagedRange| {
+        it.advices == 0
+            && it.counters.and_then(|counted| counted.placement(it.size)) == Some(better)
+    };
+    ranges_where(model, suits).map(move |(stack, ranges, amount)| {
+        let sum =
+            |part: fn(Counters) -> u64| total(ranges.iter().filter_map(|it| it.counters.map(part)));
+        let reads = sum(|it| it.gpu_read_faults + it.host_read_faults);
+        let writes = sum(|it| it.gpu_write_faults + it.host_write_faults);
+        let share = match better {
+            Placement::ReadMostly => {
+                format!("{} of its faults are reads", percent(reads, reads + writes))
+            }
+            Placement::PreferHost => {
+                format!(
+                    "{} of its write faults are the host's",
+                    percent(sum(|it| it.host_write_faults), writes)
+                )
+            }
+        };
+        let (moved, size) = (Bytes(sum(|it| it.bytes_moved())), Bytes(amount.1));
+        finding(
+            model,
+            kind,
+            stack,
+            amount,
+            format!("The driver moved {moved} for {size}, and {share}."),
+        )
     })
 }
 

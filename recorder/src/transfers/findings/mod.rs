@@ -28,6 +28,8 @@ pub enum FindingKind {
     ManagedNotPrefetched,
     ManagedPingPong,
     ManagedOversubscribed,
+    ManagedReadMostly,
+    ManagedPreferHost,
 }
 
 impl FindingKind {
@@ -44,6 +46,8 @@ impl FindingKind {
             Self::TooMuchPinned => "Much pinned memory",
             Self::ManagedNotPrefetched => "Managed memory never prefetched",
             Self::ManagedPingPong => "Managed memory sent back and forth",
+            Self::ManagedReadMostly => "Managed memory that moves to be read",
+            Self::ManagedPreferHost => "Managed memory that the host keeps writing",
             Self::ManagedOversubscribed => "More managed memory than the card holds",
         }
     }

@@ -1,0 +1,84 @@
+//! A managed range's real faults and migrations, where CUPTI's counters were on.
+
+use super::route::grow;
+use gpumemtrace_capture::Paging;
+use serde::Serialize;
+
+/// A kernel's threads are spread over about this much of a buffer that they sweep.
+const SWEEP_BYTES: u64 = 4 << 20;
+const FEWEST_FAULTS: u64 = 16;
+
+/// Counts of the driver's fault records, and bytes that it moved for any reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Counters {
+    pub gpu_read_faults: u64,
+    pub gpu_write_faults: u64,
+    pub host_read_faults: u64,
+    pub host_write_faults: u64,
+    pub bytes_to_gpu: u64,
+    pub bytes_to_host: u64,
+    pub bytes_between_gpus: u64,
+    /// GPU faults near the one before.
+    #[serde(skip)]
+    near: u64,
+    #[serde(skip)]
+    last_offset: u64,
+}
+
+/// Where a range that keeps moving is better kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Placement {
+    ReadMostly,
+    PreferHost,
+}
+
+impl Counters {
+    pub(super) fn add(&mut self, kind: Paging, offset: u64, bytes: u64, range_size: u64) {
+        let (total, amount) = match kind {
+            Paging::GpuRead => (&mut self.gpu_read_faults, 1),
+            Paging::GpuWrite => (&mut self.gpu_write_faults, 1),
+            Paging::HostRead => (&mut self.host_read_faults, 1),
+            Paging::HostWrite => (&mut self.host_write_faults, 1),
+            Paging::ToGpu => (&mut self.bytes_to_gpu, bytes),
+            Paging::ToHost => (&mut self.bytes_to_host, bytes),
+            Paging::BetweenGpus => (&mut self.bytes_between_gpus, bytes),
+        };
+        grow(total, amount);
+        if matches!(kind, Paging::GpuRead | Paging::GpuWrite) {
+            let distance = offset.abs_diff(std::mem::replace(&mut self.last_offset, offset));
+            self.near += u64::from(distance <= SWEEP_BYTES.min(range_size / 8));
+        }
+    }
+
+    pub fn gpu_faults(&self) -> u64 {
+        self.gpu_read_faults + self.gpu_write_faults
+    }
+
+    pub fn host_faults(&self) -> u64 {
+        self.host_read_faults + self.host_write_faults
+    }
+
+    /// `streaming` or `random`, by the order of the GPU's faults.
+    pub fn access(&self) -> Option<&'static str> {
+        let name = if self.near * 2 > self.gpu_faults() { "streaming" } else { "random" };
+        (self.gpu_faults() >= FEWEST_FAULTS).then_some(name)
+    }
+
+    pub(super) fn bytes_moved(&self) -> u64 {
+        self.bytes_to_gpu.saturating_add(self.bytes_to_host).saturating_add(self.bytes_between_gpus)
+    }
+
+    /// `None` unless faults move it both ways, several times over.
+    pub(super) fn placement(&self, range_size: u64) -> Option<Placement> {
+        let returned = self.bytes_to_host.saturating_add(self.bytes_between_gpus);
+        let reads = self.gpu_read_faults + self.host_read_faults;
+        let writes = self.gpu_write_faults + self.host_write_faults;
+        if returned / 2 < range_size || self.gpu_faults() < FEWEST_FAULTS {
+            None
+        } else if reads * 10 > (reads + writes) * 7 {
+            Some(Placement::ReadMostly)
+        } else {
+            (self.host_write_faults * 10 > writes * 6).then_some(Placement::PreferHost)
+        }
+    }
+}
