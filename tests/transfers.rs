@@ -112,3 +112,35 @@ fn calibration_supplies_the_kind_of_copy_that_a_trace_lacks() {
     std::fs::write(text.lines().last().unwrap().strip_prefix("Saved in ").unwrap(), "{").unwrap();
     assert_eq!(pinned_source(), None);
 }
+
+#[test]
+fn counters_that_come_late_go_to_the_range_that_had_the_address() {
+    let ranges = |variables: &[(&str, &str)]| {
+        let run = record(example("managed_counters").envs(variables.to_vec()));
+        (run.report()["processes"][0]["managed_ranges"].take(), run.stderr())
+    };
+    let (counted, messages) = ranges(&[("GPUMEMTRACE_COUNTERS", "on")]);
+    let keys = ["host_write_faults", "gpu_read_faults", "gpu_write_faults", "bytes_to_gpu"];
+    assert_eq!(keys.map(|key| counted[0]["counters"][key].as_u64().unwrap()), [1, 1, 0, MIB]);
+    assert_eq!(keys.map(|key| counted[1]["counters"][key].as_u64().unwrap()), [1, 0, 1, 2 * MIB]);
+    assert_eq!((messages.as_str(), &ranges(&[]).0[0]["counters"]), ("", &Value::Null));
+
+    let (refused, messages) =
+        ranges(&[("GPUMEMTRACE_COUNTERS", "on"), ("GPUSIM_NO_COUNTERS", "1")]);
+    assert!(refused[0]["counters"].is_null() && messages.contains("does nothing"), "{messages}");
+}
+
+/// The trace is of tests/gpu/programs/managed_faults.cu, on an H200.
+#[test]
+fn a_real_cards_counters_give_the_kind_of_access_and_the_placement() {
+    let report = report(&repository().join("fixtures/traces/managed_faults.gmt"));
+    let ranges = report["processes"][0]["managed_ranges"].as_array().unwrap();
+    let access = Vec::from_iter(ranges.iter().map(|it| it["counters"]["access"].as_str().unwrap()));
+    assert_eq!(access, ["streaming", "random", "streaming", "streaming", "streaming"]);
+    let advice = |mebibytes: u64| {
+        let findings = report["findings"].as_array().unwrap().iter();
+        Vec::from_iter(findings.filter(|it| it["bytes"] == mebibytes * MIB).map(|it| &it["kind"]))
+    };
+    assert_eq!([advice(32), advice(24)], [["managed_read_mostly"], ["managed_prefer_host"]]);
+    assert_eq!(advice(20), ["managed_not_prefetched"]);
+}

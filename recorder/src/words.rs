@@ -32,6 +32,7 @@ pub fn duration(nanoseconds: u64) -> String {
 /// Bytes a second as `12.3 GB/s`, in the decimal units that links are rated in.
 pub fn rate(bytes_per_second: u64) -> String {
     match bytes_per_second as f64 / 1e6 {
+        mega @ ..1.0 => format!("{:.1} kB/s", mega * 1000.0),
         mega @ ..1000.0 => format!("{mega:.1} MB/s"),
         mega => format!("{:.1} GB/s", mega / 1000.0),
     }

@@ -190,6 +190,11 @@ fn one_upload_a_batch_call_and_a_graph_are_no_findings() {
 #[test]
 fn a_step_has_its_pattern_and_only_the_odd_step_stands_out() {
     let mut program = Program::on("Test card");
+    for _ in 0..900 {
+        program.line(9).upload(PINNED, MIB / 2);
+        program.time += 2 * MS;
+    }
+    let start = program.time;
     for step in 0..1000 {
         program.line(1).upload(PINNED, if step == 700 { 64 * MIB } else { MIB / 2 });
         (0..3).for_each(|_| program.line(2).upload(PINNED, 1024));
@@ -202,7 +207,8 @@ fn a_step_has_its_pattern_and_only_the_odd_step_stands_out() {
         step.copies.iter().map(|it| (model.sites().origin(it.stack, false).brief(), it.count));
     assert_eq!(Vec::from_iter(copies), [("job.py:1".into(), 1), ("job.py:2".into(), 3)]);
     assert_eq!(step.steps, 1000);
-    let outliers = model.transfers().outliers.iter().map(|it| (it.kind, it.time / 10 / MS / 100));
+    let outliers =
+        model.transfers().outliers.iter().map(|it| (it.kind, (it.time - start) / 10 / MS / 100));
     let expected =
         [(OutlierKind::SlowStep, 4), (OutlierKind::LargeStep, 7), (OutlierKind::LargeCopy, 7)];
     assert_eq!(Vec::from_iter(outliers), expected);

@@ -20,6 +20,7 @@ pub(super) struct Line {
     pub traffic: Traffic,
     pub patterns: Patterns,
     pub first_time: u64,
+    pub last_time: u64,
     /// Their host time less any waiting for earlier work, where that can be told.
     pub own_time: Option<u64>,
 }
@@ -40,11 +41,13 @@ pub(super) fn lines(log: &CopyLog, fits: &Fits, sites: &Sites) -> Vec<Line> {
             traffic: Traffic::default(),
             patterns: Patterns::default(),
             first_time: tally.first_time,
+            last_time: 0,
             own_time: own_time.map(|_| 0),
         });
         line.traffic.add(&traffic);
         line.patterns.add(&tally.patterns);
         line.first_time = line.first_time.min(tally.first_time);
+        line.last_time = line.last_time.max(tally.last_time);
         line.own_time = line.own_time.map(|time| time.saturating_add(own_time.unwrap_or(0)));
     }
     for line in lines.values_mut() {

@@ -1,6 +1,6 @@
 //! What the program asked for each managed range. Faults move pages too, and no call shows those.
 
-use super::paging::Counters;
+use super::paging::{Counters, Placement};
 use super::route::grow;
 use crate::model::Model;
 use gpumemtrace_capture::ledger::Block;
@@ -85,6 +85,15 @@ impl fmt::Display for Request {
 }
 
 impl ManagedRange {
+    /// `streaming` or `random`, where the counters show migrations that no prefetch caused.
+    pub fn access(&self) -> Option<&'static str> {
+        self.counters.filter(|_| self.prefetches == 0)?.access()
+    }
+
+    pub(super) fn better_placement(&self) -> Option<Placement> {
+        self.counters.filter(|_| self.advices == 0)?.placement(self.size)
+    }
+
     /// How many times its size was prefetched to places other than the commonest.
     pub(super) fn returns(&self) -> u64 {
         let all = self.sent.values().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
@@ -154,12 +163,7 @@ impl ManagedLog {
         let had_it =
             |it: &&mut ManagedRange| it.born <= at && address.wrapping_sub(it.address) < it.size;
         if let Some(range) = ranges.find(had_it) {
-            range.counters.get_or_insert_default().add(
-                kind,
-                address - range.address,
-                bytes,
-                range.size,
-            );
+            range.counters.get_or_insert_default().add(kind, address, bytes);
         }
     }
 

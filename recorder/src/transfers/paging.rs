@@ -4,11 +4,13 @@ use super::route::grow;
 use gpumemtrace_capture::Paging;
 use serde::Serialize;
 
-/// A kernel's threads are spread over about this much of a buffer that they sweep.
-const SWEEP_BYTES: u64 = 4 << 20;
+/// The driver manages a range in blocks of this size.
+const BLOCK_BYTES: u64 = 2 << 20;
+const FEWEST_VISITS: u64 = 8;
 const FEWEST_FAULTS: u64 = 16;
 
-/// Counts of the driver's fault records, and bytes that it moved for any reason.
+/// Counts of the driver's fault records, and bytes that it moved for any reason. They are lower
+/// bounds, as records are dropped when faults come very fast.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Counters {
     pub gpu_read_faults: u64,
@@ -18,11 +20,11 @@ pub struct Counters {
     pub bytes_to_gpu: u64,
     pub bytes_to_host: u64,
     pub bytes_between_gpus: u64,
-    /// GPU faults near the one before.
+    /// How often the migrations to the GPU went on to another block.
     #[serde(skip)]
-    near: u64,
+    visits: u64,
     #[serde(skip)]
-    last_offset: u64,
+    last_block: Option<u64>,
 }
 
 /// Where a range that keeps moving is better kept.
@@ -33,7 +35,7 @@ pub(super) enum Placement {
 }
 
 impl Counters {
-    pub(super) fn add(&mut self, kind: Paging, offset: u64, bytes: u64, range_size: u64) {
+    pub(super) fn add(&mut self, kind: Paging, address: u64, bytes: u64) {
         let (total, amount) = match kind {
             Paging::GpuRead => (&mut self.gpu_read_faults, 1),
             Paging::GpuWrite => (&mut self.gpu_write_faults, 1),
@@ -44,9 +46,9 @@ impl Counters {
             Paging::BetweenGpus => (&mut self.bytes_between_gpus, bytes),
         };
         grow(total, amount);
-        if matches!(kind, Paging::GpuRead | Paging::GpuWrite) {
-            let distance = offset.abs_diff(std::mem::replace(&mut self.last_offset, offset));
-            self.near += u64::from(distance <= SWEEP_BYTES.min(range_size / 8));
+        if kind == Paging::ToGpu {
+            let block = Some(address / BLOCK_BYTES);
+            self.visits += u64::from(std::mem::replace(&mut self.last_block, block) != block);
         }
     }
 
@@ -58,10 +60,11 @@ impl Counters {
         self.host_read_faults + self.host_write_faults
     }
 
-    /// `streaming` or `random`, by the order of the GPU's faults.
-    pub fn access(&self) -> Option<&'static str> {
-        let name = if self.near * 2 > self.gpu_faults() { "streaming" } else { "random" };
-        (self.gpu_faults() >= FEWEST_FAULTS).then_some(name)
+    /// `streaming` if kernels take a block whole before the next, and `random` if they take bits
+    /// of many. The order of the faults cannot tell, since the driver sorts each batch of them.
+    pub(super) fn access(&self) -> Option<&'static str> {
+        let each = self.bytes_to_gpu / Some(self.visits).filter(|&it| it >= FEWEST_VISITS)?;
+        Some(if each > BLOCK_BYTES / 2 { "streaming" } else { "random" })
     }
 
     pub(super) fn bytes_moved(&self) -> u64 {

@@ -93,7 +93,10 @@ pub(super) fn marker<'a>(log: &'a CopyLog, main_loop: Option<&Steps>) -> Option<
 
 pub(super) fn pattern(marker: &Tally, lines: &[Line]) -> StepPattern {
     let steps = marker.patterns.runs;
-    let in_each_step = |line: &&Line| line.patterns.runs * 5 >= steps * 4;
+    let middle = marker.first_time.midpoint(marker.last_time);
+    let in_each_step = |line: &&Line| {
+        line.patterns.runs * 5 >= steps * 4 && (line.first_time..=line.last_time).contains(&middle)
+    };
     let mut members: Vec<&Line> = lines.iter().filter(in_each_step).collect();
     members.sort_by_key(|line| line.first_time);
     let copies = members.into_iter().map(|line| StepCopy {

@@ -86,8 +86,9 @@ def counters(job):
     expect("messages", run.stderr, "")
     ranges = {each["bytes"] // MIB: each["counters"] for each in run.process["managed_ranges"]}
     save(job, ranges)
-    expect("bytes that one sweep moved", ranges[128]["bytes_to_gpu"], 128 * MIB)
     expect("kinds of access", [ranges[128]["access"], ranges[64]["access"]], ["streaming", "random"])
+    advised = {each["bytes"] // MIB: each["kind"] for each in run.report["findings"]}
+    expect("advice", [advised[32], advised[24]], ["managed_read_mostly", "managed_prefer_host"])
 
 
 @check(cases={case: case for case in MANAGED}, exclusive=True, simulated=True, seconds=60)

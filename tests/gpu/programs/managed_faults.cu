@@ -1,4 +1,4 @@
-// Four managed ranges of different sizes, each used in another way, for CUPTI's counters.
+// Managed ranges of different sizes, each used in another way, for CUPTI's counters.
 #include <cstdio>
 
 __global__ void sweep(unsigned *data, size_t count, size_t step, bool writes, unsigned *sink) {

@@ -112,7 +112,7 @@ fn ranges_where(
 fn unprefetched(model: &Model) -> impl Iterator<Item = Finding> {
     // Events that are lost or dropped may hold the prefetch.
     let is_whole = model.trace().positions().start == 0 && model.ledger().totals().lost_events == 0;
-    let untended = move |it: &ManagedRange| is_whole && it.launches > 0 && it.history.is_empty();
+    let untended = move |it: &ManagedRange| is_whole && it.launches > 0 && it.history.is_empty() && it.better_placement().is_none();
     let lines = ranges_where(model, untended).filter(|(.., it)| it.1 >= SMALLEST_UNPREFETCHED);
     lines.map(|(stack, _, amount)| {
         let evidence = format!(
@@ -142,10 +142,7 @@ fn ping_pong(model: &Model) -> impl Iterator<Item = Finding> {
 }
 
 fn misplaced(model: &Model, better: Placement, kind: FindingKind) -> impl Iterator<Item = Finding> {
-    let suits = move |it: &ManagedRange| {
-        it.advices == 0
-            && it.counters.and_then(|counted| counted.placement(it.size)) == Some(better)
-    };
+    let suits = move |it: &ManagedRange| it.better_placement() == Some(better);
     ranges_where(model, suits).map(move |(stack, ranges, amount)| {
         let sum =
             |part: fn(Counters) -> u64| total(ranges.iter().filter_map(|it| it.counters.map(part)));

@@ -86,7 +86,7 @@ pub fn managed_ranges(model: &Model) -> Value {
             "freed": range.was_freed,
             "prefetches": range.prefetches,
             "advices": range.advices,
-            "counters": range.counters.map(|it| extended(json!(it), json!({ "access": it.access() }))),
+            "counters": range.counters.map(|it| extended(json!(it), json!({ "access": range.access() }))),
             "history": Value::from_iter(history),
         });
         extended(figures, place(model, range.stack))

@@ -145,11 +145,11 @@ fn managed(model: &Model) -> Vec<Row> {
             format!("{:>10}  {prefetches} prefetched, {advices} advised", Bytes(range.size));
         let mut rows = vec![Row::at(range.stack, title)];
         rows.extend(range.counters.map(|it| {
-            let access = it.access().map(|name| format!(" ({name})")).unwrap_or_default();
+            let access = range.access().map(|name| format!(" ({name})")).unwrap_or_default();
             let (gpu, host) = (counted(it.gpu_faults(), "GPU fault"), count(it.host_faults()));
             let (to_gpu, to_host) = (Bytes(it.bytes_to_gpu), Bytes(it.bytes_to_host));
             Row::plain(format!(
-                "{:12}{gpu}{access}, {host} on the host; {to_gpu} to GPU, {to_host} to host",
+                "{:12}at least {gpu}{access}, {host} on the host; {to_gpu} to GPU, {to_host} to host",
                 ""
             ))
         }));
