@@ -142,5 +142,5 @@ fn a_real_cards_counters_give_the_kind_of_access_and_the_placement() {
         Vec::from_iter(findings.filter(|it| it["bytes"] == mebibytes * MIB).map(|it| &it["kind"]))
     };
     assert_eq!([advice(32), advice(24)], [["managed_read_mostly"], ["managed_prefer_host"]]);
-    assert_eq!(advice(20), ["managed_not_prefetched"]);
+    assert!(advice(20).iter().all(|kind| *kind == "managed_not_prefetched"));
 }

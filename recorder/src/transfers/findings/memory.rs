@@ -112,7 +112,9 @@ fn ranges_where(
 fn unprefetched(model: &Model) -> impl Iterator<Item = Finding> {
     // Events that are lost or dropped may hold the prefetch.
     let is_whole = model.trace().positions().start == 0 && model.ledger().totals().lost_events == 0;
-    let untended = move |it: &ManagedRange| is_whole && it.launches > 0 && it.history.is_empty() && it.better_placement().is_none();
+    let untended = move |it: &ManagedRange| {
+        is_whole && it.launches > 0 && it.history.is_empty() && it.better_placement().is_none()
+    };
     let lines = ranges_where(model, untended).filter(|(.., it)| it.1 >= SMALLEST_UNPREFETCHED);
     lines.map(|(stack, _, amount)| {
         let evidence = format!(

@@ -3,7 +3,7 @@
 use super::traces::{self, MIB, Script};
 use super::{Colours, Theme, Viewer};
 use crate::tui::command::View;
-use gpumemtrace_capture::Op;
+use gpumemtrace_capture::{CopyFlags, Op, Side};
 use insta::assert_snapshot;
 use ratatui::style::Color;
 
@@ -59,6 +59,24 @@ fn tree() {
 fn leaks() {
     assert_snapshot!("leaks", Viewer::of_traces(traces::job()).press("5").page());
     assert_snapshot!("leaks_freed_late", Viewer::of_snapshot("cycles").press("5").page());
+}
+
+#[test]
+fn transfers() {
+    let mut script = Script::new("train", None);
+    for step in 0..40 {
+        let bytes = if step == 30 { 64 * MIB } else { 8 * MIB };
+        #[rustfmt::skip]
+        script.push(("upload", "job.py", 7), 0, Op::Copy {
+            source: Side::Host, destination: Side::Device, flags: CopyFlags::NONE, source_device: 0,
+            destination_device: 0, from: MIB, to: 1 << 40, bytes, pitch: 0,
+        });
+        script.push(("step", "job.py", 8), 0, Op::Launched { count: 5 });
+    }
+    let mut viewer = Viewer::of_traces([script.bytes()]);
+    assert_snapshot!("transfers", viewer.press("9").page());
+    assert!(viewer.press("/nowhere\n").page().contains("Nothing matches"));
+    assert!(leak().press("9").page().contains("no copy"));
 }
 
 #[test]
