@@ -81,7 +81,9 @@ impl OpenPhases {
         ledger: &Ledger,
     ) -> Option<Phase> {
         self.catch_up(ledger);
-        let siblings = self.open.iter().filter(|(_, phase)| phase.thread == thread);
+        // A phase that began before the trace did has no thread, and lies around all others.
+        let siblings =
+            self.open.iter().filter(|(_, it)| [thread, ThreadId::NONE].contains(&it.thread));
         let mut taken = [false; MAX_OPEN + 1];
         siblings.for_each(|(_, phase)| taken[phase.lane] = true);
         let phase = Phase {
