@@ -3,6 +3,8 @@
 With no arguments it remakes docs/viewer.png. It needs tmux, Pillow and the DejaVu fonts.
 """
 
+from __future__ import annotations
+
 import argparse
 import re
 import shlex
