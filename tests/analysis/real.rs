@@ -32,3 +32,71 @@ fn faulty_snapshots_name_their_lines() {
     assert!(list(&cycles["ooms"]).is_empty() && found.len() == 1);
     assert!(found[0]["kind"] == "late_freed" && has_line(found[0], 88));
 }
+
+fn trace(case: &str) -> Value {
+    report(&fixture(&format!("traces/{case}.gmt")))
+}
+
+/// The functions of the recorded script that a site's stack passes through, innermost first.
+fn functions(site: &Value) -> Vec<&str> {
+    let is_ours =
+        |frame: &&Value| frame["file"].as_str().is_some_and(|it| it.ends_with("torch_failures.py"));
+    list(&site["stack"]).iter().filter(is_ours).filter_map(|it| it["function"].as_str()).collect()
+}
+
+#[test]
+fn planted_failures_get_their_cause_and_culprit() {
+    for (case, cause, line) in [
+        ("kept_graphs", "leak", Some(44)),
+        ("kept_graphs_of_one_input", "leak", Some(44)),
+        ("undetached_state", "leak", Some(88)),
+        ("deep_model", "peak", Some(44)),
+        ("deep_sequential", "peak", Some(118)),
+        ("long_batch", "peak", Some(44)),
+        ("survivors", "fragmentation", Some(137)),
+        ("captured_temporary", "graph_pool", Some(146)),
+        ("idle_cache", "idle_cache", Some(160)),
+        ("neighbour", "other_process", None),
+    ] {
+        let report = trace(case);
+        let failure = fatal(&report);
+        assert_eq!(failure["cause"], cause, "{case}");
+        assert_eq!(alarms(&report).is_empty(), cause != "leak", "{case}");
+        if let Some(line) = line {
+            let lines = lines_in(&failure["culprits"][0]["stack"], "torch_failures.py");
+            assert!(lines.contains(&line), "{case}: {lines:?}");
+        }
+    }
+}
+
+#[test]
+fn planted_leaks_are_the_only_alarms() {
+    for (case, kind) in [("native_leak", "growing"), ("cycles", "late_freed")] {
+        let report = trace(case);
+        let found = alarms(&report);
+        assert!(found.len() == 1 && found[0]["kind"] == kind, "{case}");
+        assert!(functions(found[0]).contains(&case));
+    }
+    assert!(alarms(&trace("inference")).is_empty());
+}
+
+#[test]
+fn a_run_with_nccl_is_accounted_for() {
+    let report = trace("distributed");
+    let (process, card) = (&report["processes"][0], &report["processes"][0]["cards"][0]);
+    let (remainder, used) = (card["remainder_bytes"].as_f64(), card["used_bytes"].as_f64());
+    assert!(remainder.unwrap().abs() <= 0.03 * used.unwrap(), "{card:#}");
+    let labels: Vec<_> =
+        list(&card["parts"]).iter().map(|it| it["label"].as_str().unwrap()).collect();
+    assert!(["NCCL", "cuBLAS", "CUDA context"].iter().all(|it| labels.contains(it)), "{labels:?}");
+    assert_eq!(process["peak"]["purposes"].as_object().unwrap().len(), 5);
+    assert!(alarms(&report).is_empty());
+}
+
+#[test]
+fn the_backward_pass_names_its_operator_thread_and_waiting_line() {
+    let report = trace("native_leak");
+    let mut sites = list(&report["top_sites"]).iter().map(|it| it["site"].as_str().unwrap());
+    let parts = ["torch_failures.py:60, waiting", "in AddmmBackward0", "on pt_autograd_0"];
+    assert!(sites.any(|site| parts.iter().all(|part| site.contains(part))));
+}

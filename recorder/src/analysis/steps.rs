@@ -120,7 +120,11 @@ impl<'a> Loop<'a> {
         let members = recurring(activity, &span);
         let cadences = cadences(&members, sites);
         let largest = cadences.iter().map(|cadence| cadence.members.len()).max()?;
-        let likely = || cadences.iter().filter(|cadence| cadence.members.len() * 10 >= largest);
+        // A model's first and last layers can be very few stacks beside those of its blocks.
+        let is_likely = |cadence: &&Cadence| {
+            cadence.members.len() * 10 >= largest || cadence.having(Purpose::Forward) >= 2
+        };
+        let likely = || cadences.iter().filter(is_likely);
         let has_hint = |cadence: &Cadence| {
             hint.is_some_and(|hint| cadence.members.iter().any(|(_, it)| it.slot == hint.slot))
         };
@@ -198,7 +202,7 @@ fn is_over_layers(
     });
     // A whole model has layers inside it. Layers have weights of their own, and keep much of what
     // they compute.
-    let substantial = || cadences.iter().filter(|it| it.members.len() >= 3).map(Cadence::count);
+    let substantial = || cadences.iter().filter(|it| it.members.len() >= 2).map(Cadence::count);
     let is_nested = substantial().any(|slow| substantial().any(|fast| fast >= slow * 1.8));
     let kept: u64 = members().filter_map(|(_, it)| it.points.last()).map(|it| it.low.blocks).sum();
     let made: f64 = members().map(|(count, _)| count).sum();
