@@ -125,7 +125,7 @@ def capture(command: list[str], columns: int, rows: int, keys: list[str]) -> str
             for _ in range(200):
                 time.sleep(0.3)
                 screen = tmux("capture-pane", "-p", "-e", "-N")
-                if screen == last and "help" in screen:
+                if screen == last and "help" in screen and "working" not in screen:
                     return screen
                 last = screen
             raise SystemExit(f"the viewer did not come to rest:\n{last}")
@@ -142,18 +142,22 @@ def capture(command: list[str], columns: int, rows: int, keys: list[str]) -> str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trace", nargs="?", default=ROOT / "fixtures/snapshots/leak_outputs.pickle")
+    parser.add_argument("trace", nargs="?", help="by default, a new run of the demo")
     parser.add_argument("--program", default=ROOT / "target/release/gpumemtrace")
     parser.add_argument("--output", default=ROOT / "docs/viewer.png")
-    parser.add_argument("--size", default="132x40", help="columns x rows")
-    parser.add_argument("--keys", default="", help="keys to press first, as tmux names them")
+    parser.add_argument("--size", default="132x44", help="columns x rows")
+    parser.add_argument("--keys", default="x", help="keys to press first, as tmux names them")
     parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE")
     parser.add_argument("--light", action="store_true", help="a light terminal")
     options = parser.parse_args()
     columns, rows = map(int, options.size.split("x"))
     environment = ["env", "TERM=tmux-256color", "COLORTERM=", "NO_COLOR=", "LC_ALL=C.UTF-8", *options.env]
-    command = [*environment, str(options.program), "view", str(options.trace)]
-    screen = capture(command, columns, rows, options.keys.split())
+    program = str(Path(options.program).resolve())
+    with tempfile.TemporaryDirectory() as folder:
+        if not options.trace:
+            subprocess.run([program, "demo", "--output", folder], check=True, stdout=subprocess.DEVNULL)
+        command = [*environment, program, "view", options.trace or folder]
+        screen = capture(command, columns, rows, options.keys.split())
     paint(screen, columns, rows, LIGHT if options.light else DARK).save(options.output, optimize=True)
 
 

@@ -10,6 +10,7 @@ import struct
 import subprocess
 import termios
 import time
+from pathlib import Path
 
 from bench import MIB, benchmark, show, show_target
 
@@ -53,6 +54,10 @@ class Viewer:
         """Clicks on the time bar."""
         return self.press(f"\x1b[<0;{column};{ROWS - 2}M")
 
+    def processor_seconds(self):
+        user, system = Path(f"/proc/{self.process.pid}/stat").read_text().rsplit(")")[-1].split()[11:13]
+        return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
     def quit(self):
         """The most bytes that were resident."""
         os.write(self.terminal, b"q")
@@ -72,7 +77,8 @@ def measure(bench, program):
     show("the progress bar", f"{viewer.read_until(END_OF_FRAME) - viewer.started:.2f} s")
     opened = viewer.read_until(b"Overview") - viewer.started
     show_target("seconds to the overview", opened, at_most=1)
-    show("the same over the report's time", f"{opened / report.seconds:.2f}")
+    show("processor time until then", f"{viewer.processor_seconds():.2f} s")
+    show("the overview's time over the report's", f"{opened / report.seconds:.2f}")
     viewer.settle(quiet=2)
     chance = random.Random(1)
     for zoom, keys in {"": "0", ", zoomed 256 times": "++++++++"}.items():

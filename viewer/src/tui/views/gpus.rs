@@ -30,12 +30,13 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let highest = rows.iter().map(|(.., tenant)| tenant.peak_bytes).max().unwrap_or(0);
     rows.retain(|(_, gpu, tenant)| {
         let model = &job.processes[tenant.process];
-        app.filter.has_words_in(&format!(
-            "{} {} {}",
-            gpu.host,
-            model.name(),
-            status(theme, model, tenant)
-        ))
+        app.filter.is_empty()
+            || app.filter.has_words_in(&format!(
+                "{} {} {}",
+                gpu.host,
+                model.name(),
+                status(theme, model, tenant)
+            ))
     });
     let (area, aside) =
         with_details(area, area.height.saturating_sub(rows.len().min(99) as u16 + 3).max(8));

@@ -60,24 +60,21 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let (rest, key) = split_bottom(inner, if is_tall { 6 } else { u16::from(inner.height >= 6) });
     let (gutter, rest) = split_left(rest, if inner.width >= 100 { ADDRESS_WIDTH } else { 0 });
     let request = app.failure().map(|(_, it)| it.requested_bytes).filter(|&bytes| bytes > 0);
-    let reserved_rows = if inner.height >= 6 { 1 + u16::from(request.is_some()) } else { 0 };
-    let room = split_top(rest, reserved_rows + u16::from(is_tall)).1.area();
+    let gap = u16::from(inner.height >= 11);
+    let reserved_rows = if inner.height >= 6 { 1 + u16::from(request.is_some()) + gap } else { 0 };
+    let room = split_top(rest, reserved_rows).1.area();
     let most = app.subject.whole.columns.iter().map(|it| it.reserved).max().unwrap_or(0);
     let grid = Grid::new(segments, most, room.into(), app.map_zoom);
 
-    // Rows that the map leaves over go to the rulers, then to a gap below them.
+    // Rows that the map leaves over go to the rulers.
     let spare = u64::from(rest.height - reserved_rows).saturating_sub(grid.rows(rest.width));
     let (rulers, _) = split_top(rest, reserved_rows + spare.min(6) as u16);
-    let mut used = 0;
-    if let Some(bytes) = request {
-        let (area, solid) = (split_bottom(rulers, 1).0, if theme.is_solid() { '▇' } else { '=' });
-        used += ruler(canvas, area, &grid, "the failed request", bytes, (solid, theme.alarm()));
-    }
-    if let Some(&bytes) = fragmentation.holes.first() {
-        let area = split_top(rulers, used).1;
-        used += ruler(canvas, area, &grid, "the largest hole", bytes, ('░', theme.warning()));
-    }
-    let used = (used + 1).min(rulers.height);
+    let solid = if theme.is_solid() { '▇' } else { '=' };
+    let request = request.map(|bytes| ("the failed request", bytes, solid, theme.alarm()));
+    let hole =
+        fragmentation.holes.first().map(|&bytes| ("the largest hole", bytes, '░', theme.warning()));
+    let bars: Vec<Ruler> = request.into_iter().chain(hole).collect();
+    let used = draw_rulers(canvas, split_bottom(rulers, gap).0, &bars, grid.cell_bytes) + gap;
     let mut painter = Painter::new(app, theme);
     painter.draw(canvas, split_top(gutter, used).1, split_top(rest, used).1, &grid);
     let (series, key) = split_bottom(key, 1);
@@ -89,28 +86,31 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     map_block::draw(canvas, aside, app, memory, selected);
 }
 
-/// A size at the map's scale, with its name on it or after it. Returns the rows that it took.
-fn ruler(
-    canvas: &mut Canvas,
-    area: Rect,
-    grid: &Grid,
-    name: &str,
-    bytes: u64,
-    (fill, style): (char, Style),
-) -> u16 {
-    let cells = bytes.div_ceil(grid.cell_bytes);
-    let shown = cells.min(area.area().into()) as usize;
-    let width = usize::from(area.width).max(1);
-    (0..shown).for_each(|index| canvas.put(area, index % width, index / width, fill, style));
-    let mut label = format!(" {name}: {} ", Bytes(bytes));
-    if cells > shown as u64 {
-        label += &format!("({:.1} times this bar) ", cells as f64 / shown as f64);
-    }
-    match shown + label.len() > width {
-        true => canvas.write(area, Line::styled(label, style.reversed())),
-        false => canvas.write(from_column(area, shown), Line::styled(label, style)),
+/// A name, a size, and how to draw it.
+type Ruler = (&'static str, u64, char, Style);
+
+/// Draws sizes at the map's scale, or if those do not fit, at one that gives each a row. Returns
+/// the rows that they took.
+fn draw_rulers(canvas: &mut Canvas, area: Rect, rulers: &[Ruler], cell_bytes: u64) -> u16 {
+    let width = u64::from(area.width).max(1);
+    let sizes = || rulers.iter().map(|ruler| ruler.1);
+    let rows: u64 = sizes().map(|bytes| bytes.div_ceil(cell_bytes).div_ceil(width)).sum();
+    let (cell_bytes, remark) = match rows <= area.height.into() {
+        true => (cell_bytes, ""),
+        false => (sizes().max().unwrap_or(1).div_ceil(width), "(shrunk to fit) "),
     };
-    shown.div_ceil(width) as u16
+    let (mut rest, width) = (area, width as usize);
+    for &(name, bytes, fill, style) in rulers {
+        let cells = bytes.div_ceil(cell_bytes) as usize;
+        (0..cells).for_each(|index| canvas.put(rest, index % width, index / width, fill, style));
+        let label = format!(" {name}: {} {remark}", Bytes(bytes));
+        match cells + label.len() > width {
+            true => canvas.write(rest, Line::styled(label, style.reversed())),
+            false => canvas.write(from_column(rest, cells), Line::styled(label, style)),
+        };
+        rest = split_top(rest, cells.div_ceil(width) as u16).1;
+    }
+    area.height - rest.height
 }
 
 struct Painter<'a> {

@@ -49,7 +49,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
 
     let culprit = diagnosis.culprit.filter(|_| is_wide);
     let (words, aside) = split_right(top, if culprit.is_some() { aside } else { 0 });
-    let name = if is_wide { String::new() } else { chrome::subject_name(app) };
+    let name = if area.width >= 120 { String::new() } else { chrome::subject_name(app) };
     let inner = canvas.panel(words, diagnosis.title, &name);
     list::scroll(canvas, inner, diagnosis.lines, app.selection());
     if let Some(site) = culprit {
@@ -106,7 +106,7 @@ fn card(canvas: &mut Canvas, area: Rect, app: &App, card: &Card) {
     }
     shares.extend(card.free.map(|bytes| Share { kind: "free", label: "free".to_owned(), bytes }));
     let whole = card.total.unwrap_or(card.own().saturating_add(card.free.unwrap_or(0)));
-    let longest = shares.iter().map(|share| share.label.len()).max().unwrap_or(0);
+    let longest = shares.iter().map(|share| share.label.len()).max().unwrap_or(0).min(28);
     let width = usize::from(inner.width).saturating_sub(longest + 10).min(20) / 5 * 5;
     for (y, share) in shares.into_iter().enumerate() {
         let size = format!("{:>8} ", Bytes(share.bytes)).into();
