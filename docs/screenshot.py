@@ -5,6 +5,8 @@ With no arguments it remakes docs/viewer.png. It needs tmux, Pillow and the Deja
 
 from __future__ import annotations
 
+from __future__ import annotations
+
 import argparse
 import re
 import shlex
@@ -82,7 +84,7 @@ def cells(screen: str) -> Iterator[tuple[int, int, str, Pen]]:
 
 
 def blend(first: Colour, second: Colour, share: float) -> Colour:
-    red, green, blue = (round(a * share + b * (1 - share)) for a, b in zip(first, second, strict=True))
+    red, green, blue = (round(a * share + b * (1 - share)) for a, b in zip(first, second))
     return red, green, blue
 
 

@@ -26,8 +26,8 @@ const SERIES: [(u8, Color, char); Theme::SERIES] = [
     (35, Color::Green, '='),
     (134, Color::Magenta, '@'),
     (37, Color::Cyan, '+'),
-    (168, Color::LightMagenta, 'x'),
-    (100, Color::Blue, 'o'),
+    (106, Color::Blue, 'x'),
+    (168, Color::LightMagenta, 'o'),
 ];
 const REST: (u8, Color, char) = (244, Color::DarkGray, ':');
 

@@ -38,7 +38,7 @@ pub const PAGE: Page = Page {
 };
 
 /// From young to old: a block's series, and the share of the run so far that it has not outlived.
-const AGES: [(usize, u64); 4] = [(5, 1000), (1, 30), (2, 2), (0, 1)];
+const AGES: [(usize, u64); 4] = [(6, 1000), (1, 30), (2, 2), (0, 1)];
 const ADDRESS_WIDTH: u16 = 13;
 
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
