@@ -5,8 +5,6 @@ With no arguments it remakes docs/viewer.png. It needs tmux, Pillow and the Deja
 
 from __future__ import annotations
 
-from __future__ import annotations
-
 import argparse
 import re
 import shlex
