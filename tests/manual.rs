@@ -80,8 +80,10 @@ fn the_manuals_commands_work_on_the_simulated_driver() {
     let commands = documented_commands();
     assert!(commands.len() > 15);
     for command in commands {
-        let line =
-            format!("PATH=$PWD:$PATH LD_LIBRARY_PATH+=:$PWD; {}", command.replace("4711", &pid));
+        let line = format!(
+            "PATH=$PWD:$PATH LD_LIBRARY_PATH+=:$PWD; {}",
+            command.replace("1h30m", "1ms").replace("4711", &pid)
+        );
         let mut bash = simulated("bash");
         bash.args(["-c", &line]).current_dir(&folder).env("XDG_CACHE_HOME", at("cache"));
         let output = bash.env("GPUMEMTRACE_OUTPUT", ".").output().unwrap();
