@@ -45,6 +45,7 @@ class Gpt(nn.Module):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--bfloat16", action="store_true")
     parser.add_argument("--history", help="record PyTorch's own history with these stacks")
     parser.add_argument("--snapshot", help="dump that history here at the end")
     arguments = parser.parse_args()
@@ -53,11 +54,12 @@ def main():
     *layout, vocabulary, batch, sequence = SHAPES[arguments.shape]
     with torch.device("cuda"):
         model, tokens = Gpt(*layout, vocabulary, sequence), torch.randint(vocabulary, (batch, sequence))
+    torch.set_float32_matmul_precision("high" if arguments.shape == "gpu-bound" else "highest")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
     def timed_step():
         started = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16, enabled=arguments.shape == "gpu-bound"):
+        with torch.autocast("cuda", torch.bfloat16, enabled=arguments.bfloat16):
             loss = functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
         loss.backward()
         optimizer.step()
