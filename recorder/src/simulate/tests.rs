@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use gpumemtrace_capture::definition::Frame;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, StackId};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -15,8 +16,18 @@ use crate::trace::TraceBuilder;
 const MIB: u64 = 1 << 20;
 const BASE: u64 = 1 << 40;
 
-#[derive(Default)]
 struct Recording(TraceBuilder);
+
+impl Default for Recording {
+    /// Stack 1 is defined, so that a retry from it can be recognised.
+    fn default() -> Self {
+        let mut builder = TraceBuilder::default();
+        let name = builder.name("train.py");
+        let frame = builder.frame(Frame::Python(name, name, 1));
+        builder.stack(&[frame]);
+        Self(builder)
+    }
+}
 
 impl Recording {
     fn push(&mut self, op: Op, status: u16, stack: u32) {

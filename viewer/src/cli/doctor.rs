@@ -25,6 +25,7 @@ print(*sys.version_info[:2], int(bool(sysconfig.get_config_var("Py_GIL_DISABLED"
 
 /// Say what would be seen on this machine, and what would not
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  gpumemtrace doctor\n  gpumemtrace doctor --calibrate")]
 pub struct Arguments {
     /// Measure what copies cost on this GPU, for the savings that reports estimate
     #[arg(long)]
