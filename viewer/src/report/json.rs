@@ -63,6 +63,7 @@ fn process(model: &Model) -> Value {
         "events": totals.calls,
         "lost_events": totals.lost_events,
         "dropped_events": trace.positions().start,
+        "coarse_timeline": (trace.positions().start > 0).then(|| coarse_timeline(model)),
         "omitted_ooms": model.omitted_failures(),
         "memory": {
             "device": totals.device,
@@ -200,5 +201,16 @@ fn gpu(job: &Job, gpu: &Gpu) -> Value {
         "name": gpu.name,
         "total_bytes": gpu.total_bytes,
         "processes": Value::from_iter(tenants),
+    })
+}
+
+/// The whole run in outline, for a trace whose early events the size cap has dropped.
+fn coarse_timeline(model: &Model) -> Value {
+    let timeline = model.ledger().coarse_timeline();
+    let (in_use, held): (Vec<u64>, Vec<u64>) = timeline.buckets().iter().copied().unzip();
+    json!({
+        "bucket_seconds": seconds(timeline.bucket_width()),
+        "in_use_bytes": in_use,
+        "held_bytes": held,
     })
 }
