@@ -20,7 +20,8 @@ impl Suppressions {
     /// Adds a file's lines: `leak:PATTERN`, `oom:PATTERN`, `bad-free:PATTERN`, or a pattern alone
     /// for a leak. The error names the line.
     pub fn add(&mut self, text: &str) -> Result<(), String> {
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
+        for (number, line) in (1..).zip(lines) {
             let line = line.split(" #").next().unwrap_or_default().trim();
             if line.is_empty() || line.starts_with('#') {
                 continue;
@@ -95,6 +96,7 @@ mod tests {
             assert!(!covers(file, Topic::Failure), "{file}");
         }
         assert!(covers("\u{feff}# ours\r\n\r\noom:grow\r\n", Topic::Failure));
+        assert!(covers("# ours\room:grow\r", Topic::Failure));
         for file in ["table.cc:8", "leak:grow*Table", "# grow", ""] {
             assert!(!covers(file, Topic::Leak), "{file}");
         }
