@@ -1,7 +1,7 @@
 //! `gpumemtrace demo`.
 
 use super::bundle::{self, Bundle};
-use super::supervise::Recording;
+use super::supervise::{self, Recording};
 use crate::report;
 use crate::text::{printable, wants_colour};
 use anyhow::{Context, Result, ensure};
@@ -30,9 +30,8 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
         .env("LD_LIBRARY_PATH", home.join("nvml"))
         .current_dir(&home)
         .stdout(Stdio::null());
-    let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));
-    let recording =
-        Recording::prepare(&mut command, &bundle.library_path()?, &folder.unwrap_or_default())?;
+    let folder = supervise::output_folder(arguments.output);
+    let recording = Recording::prepare(&mut command, &bundle.library_path()?, &folder)?;
     let mut child = command.spawn().context("cannot start the demo program")?;
     let traces = recording.finish(child.id(), child.wait()?);
     ensure!(!traces.is_empty(), "the demo left no trace; choose another folder with --output");

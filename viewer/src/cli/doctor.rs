@@ -1,12 +1,12 @@
 //! `gpumemtrace doctor`: tries what it can, and says what a recording here would see.
 
 use super::Bundle;
-use super::supervise::Recording;
+use super::supervise::{self, Recording};
 use crate::text::{Page, Tone, wants_colour};
 use anyhow::Result;
 use gpumemtrace_capture::{Bytes, Op, OverheadCause, ring};
 use gpumemtrace_recorder::trace::{Replay, Trace};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitCode};
 
 /// Prints the interpreter's version, whether it has no GIL, and the state of PyTorch's hook.
@@ -169,8 +169,7 @@ fn check_python(checks: &mut Checks) {
 }
 
 fn check_output(checks: &mut Checks) {
-    let named = PathBuf::from(std::env::var_os("GPUMEMTRACE_OUTPUT").unwrap_or_default());
-    let folder = std::path::absolute(Path::new(".").join(named)).unwrap_or_default();
+    let folder = supervise::absolute(&supervise::output_folder(None)).unwrap_or_default();
     // The library creates the folder if it has to.
     let existing = folder.ancestors().find(|path| path.exists()).unwrap_or(&folder);
     let about = tempfile::tempfile_in(existing).and_then(|file| Ok(rustix::fs::fstatfs(file)?));

@@ -97,9 +97,8 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
         ("GPUMEMTRACE_COUNTERS", &arguments.counters),
     ];
     command.envs(settings.into_iter().filter_map(|(name, value)| Some((name, value.as_ref()?))));
-    let folder = arguments.output.or(std::env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from));
-    let recording =
-        Recording::prepare(&mut command, &bundle.library_path()?, &folder.unwrap_or_default())?;
+    let folder = supervise::output_folder(arguments.output);
+    let recording = Recording::prepare(&mut command, &bundle.library_path()?, &folder)?;
 
     super::python_startup::add_to(&mut command);
 

@@ -30,8 +30,7 @@ impl Recording {
     /// Sets `command` up to be recorded.
     pub fn prepare(command: &mut Command, library: &Path, folder: &Path) -> Result<Self> {
         // The program may change folder before it starts another.
-        let folder = std::path::absolute(Path::new(".").join(folder))
-            .context("cannot tell the current folder")?;
+        let folder = absolute(folder).context("cannot tell the current folder")?;
         let id = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
         command.env("LD_PRELOAD", preload_list(library));
         command.env("GPUMEMTRACE_OUTPUT", &folder).env(RUN_VARIABLE, &id);
@@ -66,6 +65,16 @@ impl Recording {
         }
         paths
     }
+}
+
+/// The folder for traces: the option, else the variable, else the empty path for the current one.
+pub fn output_folder(option: Option<PathBuf>) -> PathBuf {
+    option.or(env::var_os("GPUMEMTRACE_OUTPUT").map(PathBuf::from)).unwrap_or_default()
+}
+
+/// Unlike `std::path::absolute`, this takes the empty path.
+pub fn absolute(folder: &Path) -> io::Result<PathBuf> {
+    std::path::absolute(Path::new(".").join(folder))
 }
 
 /// Ours goes last, since sanitizers insist on being first, and replaces any other copy of ours.
