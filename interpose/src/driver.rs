@@ -115,12 +115,13 @@ pub fn device_of(address: u64) -> Option<Option<u8>> {
     if_ok(status, (memory_type == DEVICE_MEMORY).then_some(device as u8))
 }
 
-pub fn allocation_size(address: u64) -> Option<u64> {
-    let mut size = 0;
+/// The start and size of the driver's allocation that holds `address`.
+pub fn allocation_at(address: u64) -> Option<(u64, u64)> {
+    let (mut start, mut size) = (0, 0);
     let status = call_driver!(c"cuMemGetAddressRange_v2"(
-        &mut 0 => *mut u64, &mut size => *mut u64, address => u64
+        &mut start => *mut u64, &mut size => *mut u64, address => u64
     ));
-    if_ok(status, size)
+    if_ok(status, (start, size))
 }
 
 pub fn array_descriptor(array: Handle) -> Option<Array3d> {

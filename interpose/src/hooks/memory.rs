@@ -74,7 +74,9 @@ pub fn alloc_async(call: &mut Call, out: Arg<u64>, size: u64, pool: Option<Handl
 
 pub fn import(call: &mut Call, out: Arg<u64>, size: Option<u64>) -> Status {
     call.run();
-    let size = size.or_else(|| call.succeeded().then(|| driver::allocation_size(out.get()))?);
+    let size = size.or_else(|| {
+        call.succeeded().then(|| driver::allocation_at(out.get()))?.map(|(_, size)| size)
+    });
     record_alloc(call, MemoryKind::Imported, AllocFlags::NONE, out, size.unwrap_or(0))
 }
 

@@ -215,9 +215,7 @@ pub fn close_shared(address: u64) -> Status {
 
 /// The start of the driver's allocation that holds `address`.
 pub fn allocation_start(address: u64) -> Option<u64> {
-    let mut start = 0;
-    let status = call_driver!(c"cuMemGetAddressRange_v2"(&mut start => *mut u64, &mut 0 => *mut u64, address => u64));
-    if_ok(status, start)
+    driver::allocation_at(address).map(|(start, _)| start)
 }
 
 /// What the driver says of an address that it does not know.
