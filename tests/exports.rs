@@ -73,6 +73,15 @@ fn memory_viz_reads_the_snapshot_and_shows_native_allocations() {
 }
 
 #[test]
+fn a_retry_inside_pytorch_is_no_failure_in_its_snapshot() {
+    let recorded = record(example("torch_faults.py").arg("retried").env("GPUSIM_MEMORY", "2G"));
+    assert_eq!(recorded.report()["ooms"][0]["recovered"], true);
+    let folder = TempDir::new().unwrap();
+    succeed(export_command(&folder, "-o retried.pickle").arg(recorded.path()));
+    assert_eq!(report(&folder.path().join("retried.pickle"))["ooms"], json!([]));
+}
+
+#[test]
 fn a_snapshot_survives_import_and_export() {
     let folder = TempDir::new().unwrap();
     for name in ["expandable", "leak_outputs"] {

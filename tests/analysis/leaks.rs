@@ -32,6 +32,11 @@ fn leaks_that_are_rare_or_late_or_resize_one_block_are_found() {
 }
 
 #[test]
+fn ragged_batches_do_not_excuse_a_block_that_keeps_growing() {
+    only_alarm("history_of_ragged_batches", "growing", "gathered");
+}
+
+#[test]
 fn a_native_leak_names_its_library_function_and_python_line() {
     let leak = only_alarm("native_leak", "growing", "extension");
     assert_at(&leak["stack"], "libleaky.c", "forgotten");

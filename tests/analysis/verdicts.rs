@@ -39,6 +39,31 @@ fn activations_that_pile_up_in_one_pass_are_a_peak() {
 }
 
 #[test]
+fn loops_inside_one_pass_and_rising_lengths_are_no_leak() {
+    for case in ["layers_in_a_plain_loop", "longer_sequence", "rising_lengths"] {
+        let recorded = run(SCRIPT, case);
+        let report = recorded.report();
+        let is_right = fatal(&report)["cause"] != "leak" && alarms(&report).is_empty();
+        assert!(is_right, "{case}:\n{}", recorded.report_text());
+    }
+    verdict(SCRIPT, "layers_in_a_plain_loop", "peak", "expanded");
+}
+
+#[test]
+fn nothing_contributes_to_a_request_that_is_larger_than_the_card() {
+    let report = run(SCRIPT, "impossible_request").report();
+    assert_eq!(fatal(&report)["cause"], "peak");
+    assert!(list(&fatal(&report)["contributing"]).is_empty());
+}
+
+#[test]
+fn a_context_that_was_not_measured_still_fills_its_part_of_a_small_card() {
+    let mut small = command(SCRIPT, "deep_model");
+    small.env("LD_LIBRARY_PATH", simulation().join("lib")).env("GPUSIM_MEMORY", "1100M");
+    assert_eq!(fatal(&record(&mut small).report())["cause"], "peak");
+}
+
+#[test]
 fn one_long_batch_after_many_steps_is_a_peak() {
     assert_eq!(fatal(&run(SCRIPT, "long_batch").report())["cause"], "peak");
     verdict(SCRIPT, "long_batch_of_a_deep_model", "peak", "activations");

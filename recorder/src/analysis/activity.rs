@@ -39,6 +39,9 @@ pub(super) struct Burst {
     pub freed: Level,
     pub stack: StackId,
     pub survivors: u64,
+    /// The positions at which its oldest and its newest block were allocated.
+    pub oldest: u64,
+    pub newest: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -53,6 +56,8 @@ pub(super) struct Track {
     pub last_time: u64,
     pub allocations: u64,
     pub frees: u64,
+    /// The instant and the stack of its latest free.
+    pub last_free: (u64, StackId),
     pub points: Vec<Point>,
     /// Allocations to a point: a power of two.
     stride: u64,
@@ -184,6 +189,7 @@ impl Activity {
             last_time: 0,
             allocations: 0,
             frees: 0,
+            last_free: (0, StackId::NONE),
             points: Vec::new(),
             stride: 1,
             run: Burst::default(),
@@ -262,9 +268,12 @@ impl Observer for Activity {
         if track.run.clock != clock {
             track.close_run();
         }
-        let Level { bytes, blocks } = track.run.freed;
+        let Burst { freed: Level { bytes, blocks }, oldest, newest, .. } = track.run;
         let freed = Level { bytes: bytes.saturating_add(block.size), blocks: blocks + 1 };
-        track.run = Burst { clock, freed, stack, survivors: track.level.blocks };
+        let oldest = if blocks == 0 { block.serial } else { oldest.min(block.serial) };
+        let (newest, survivors) = (newest.max(block.serial), track.level.blocks);
+        track.run = Burst { clock, freed, stack, survivors, oldest, newest };
+        track.last_free = (clock, stack);
         track.frees += 1;
     }
 

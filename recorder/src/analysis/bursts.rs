@@ -25,6 +25,7 @@ pub(super) fn is_freed_late(track: &Track, around: &Loop, sites: &Sites) -> bool
         || around.steps < 3.0 * bursts
         || has_outer_loop
         || around.is_one_pass
+        || burst.newest - burst.oldest < around.step_events()
         || !matches!(purpose_of(track, sites), Purpose::Other | Purpose::Forward)
     {
         return false;

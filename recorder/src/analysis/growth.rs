@@ -9,6 +9,9 @@ use crate::model::Sites;
 use gpumemtrace_capture::Event;
 use std::ops::Range;
 
+/// PyTorch gives a request above this size a block that is up to this much larger.
+const UNSPLIT_REMAINDER: u64 = 1 << 20;
+
 /// A steady rise of one stack's floor.
 pub(super) struct Rise<'a> {
     pub track: &'a Track,
@@ -69,7 +72,11 @@ impl<'a> Rise<'a> {
         let longest_gap = risen.windows(2).map(|pair| pair[1].clock - pair[0].clock).max()?;
         let (bytes, ticks, rises) =
             (to.low.bytes - from.low.bytes, to.clock - from.clock, rises.len());
-        let by_resizing = (to.low.blocks - from.low.blocks) * 2 < rises as u64;
+        // The first pass and an unfinished last one add blocks of their own, so the middle counts too.
+        let [early, late] = [ticks / 4, ticks - ticks / 4]
+            .map(|ticks| floor[floor.partition_point(|it| it.clock <= from.clock + ticks) - 1].low);
+        let by_resizing = (to.low.blocks - from.low.blocks) * 2 < rises as u64
+            || (early.blocks == late.blocks && early.bytes < late.bytes);
         (rises > 1 && longest_gap <= ticks - ticks / 3).then_some(Self {
             track,
             from,
@@ -190,15 +197,17 @@ impl<'a> Rise<'a> {
 
     /// Blocks that get larger are no leak if the work does too: longer sequences, larger batches.
     fn follows_workload(&self, around: &Loop, sites: &Sites) -> bool {
+        let Some((early, late)) = typical_sizes(self.track, &around.span) else { return false };
+        // Attention grows with the square of the length, so a temporary may grow by only the root.
+        let least_factor = (late as f64 / early as f64).sqrt();
         let temporary_grows = |track: &Track| {
-            let inside = track.points.iter().filter(|point| around.span.contains(&point.clock));
-            let points: Vec<&Point> = inside.collect();
-            let largest = |points: &[&Point]| points.iter().map(|it| it.largest_block).max();
-            let (early, late) = points.split_at(points.len() / 2);
-            let (early_size, late_size) = (largest(early).unwrap_or(0), largest(late).unwrap_or(0));
-            late.iter().any(|point| point.low.bytes == 0)
-                && early_size > 0
-                && late_size > early_size.saturating_add(early_size / 5)
+            let mut later = track.points.iter().skip(track.points.len() / 2);
+            later.any(|point| point.low.bytes == 0)
+                && typical_sizes(track, &around.span).is_some_and(|(early, late)| {
+                    let slack = if early > UNSPLIT_REMAINDER { UNSPLIT_REMAINDER } else { 0 };
+                    late > early.saturating_add(slack)
+                        && late as f64 >= early as f64 * least_factor * 0.95
+                })
         };
         let decodes = sites.symbols().python_stack(self.track.stack()).iter().any(|frame| {
             frame.function.as_deref() == Some("generate")
@@ -206,4 +215,17 @@ impl<'a> Rise<'a> {
         });
         decodes || around.members.iter().any(|(_, track)| temporary_grows(track))
     }
+}
+
+/// The median size of a stack's blocks in the first and in the second half of a span.
+fn typical_sizes(track: &Track, span: &Range<u64>) -> Option<(u64, u64)> {
+    let inside = track.points.iter().filter(|point| span.contains(&point.clock));
+    let mut sizes: Vec<u64> = inside.map(|point| point.largest_block).collect();
+    let half = sizes.len() / 2;
+    let (early, late) = sizes.split_at_mut(half);
+    let median = |sizes: &mut [u64]| {
+        sizes.sort_unstable();
+        sizes.get(sizes.len() / 2).copied().filter(|&size| size > 0)
+    };
+    median(early).zip(median(late))
 }

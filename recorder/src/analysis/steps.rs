@@ -72,7 +72,7 @@ pub(super) struct Loop<'a> {
     pub steps: f64,
     /// The stacks that allocate all through the span, and how often.
     pub members: Vec<(f64, &'a Track)>,
-    /// It is a loop over layers or parameters, inside one pass of the model or the optimizer.
+    /// It is a loop over layers, parameters or a sequence, inside one pass of the model or the optimizer.
     pub is_one_pass: bool,
     /// Nothing in it allocates outside a forward pass.
     pub is_all_forward: bool,
@@ -147,11 +147,12 @@ impl<'a> Loop<'a> {
         let has = |purpose| cadences.iter().any(|cadence| cadence.having(purpose) > 0);
         let is_all_forward =
             cadences.iter().all(|it| it.having(Purpose::Forward) == it.members.len());
+        let steps = step.count();
         let is_one_pass = match is_all_forward {
-            true => is_over_layers(&cadences, &span, step.count(), activity, sites),
+            _ if members.iter().any(|(_, it)| awaits_backward(it, &span, steps, sites)) => true,
+            true => is_over_layers(&cadences, &span, steps, activity, sites),
             false => !(starts_backward || has(Purpose::Other) || has(Purpose::Forward)),
         };
-        let steps = step.count();
         Some(Self { span, marker, steps, members, is_one_pass, is_all_forward })
     }
 
@@ -159,11 +160,31 @@ impl<'a> Loop<'a> {
         ((self.span.end - self.span.start) as f64 / self.steps) as u64
     }
 
+    /// About how many events a step has.
+    pub fn step_events(&self) -> u64 {
+        let ends = self.marker.points.first().zip(self.marker.points.last());
+        ends.and_then(|(first, last)| {
+            (last.position - first.position).checked_div(last.allocations - first.allocations)
+        })
+        .unwrap_or(0)
+    }
+
     /// Whether this can stand in for the loop of a nearly equal span.
     pub fn covers(&self, span: &Range<u64>) -> bool {
         let slack = (self.span.end - self.span.start) / 8;
         self.span.start.abs_diff(span.start) <= slack && self.span.end.abs_diff(span.end) <= slack
     }
+}
+
+/// A graph that is unrolled over a sequence piles up until its backward pass. If this stack's did
+/// so before, and was released, the span is only a longer sequence.
+fn awaits_backward(track: &Track, span: &Range<u64>, steps: f64, sites: &Sites) -> bool {
+    let (freed_at, freed_by) = track.last_free;
+    let earlier = track.points.iter().take_while(|point| point.clock < freed_at);
+    let three_steps = (3.0 * track.level.bytes as f64 / steps) as u64;
+    freed_at <= span.start + (span.end - span.start) / 4
+        && earlier.map(|point| point.high).max() >= Some(three_steps)
+        && sites.purpose(freed_by) == Purpose::Backward
 }
 
 /// Everything in a loop is inside a forward pass. Is the loop inside it too, or around it?
@@ -209,8 +230,10 @@ fn is_over_layers(
     let before =
         activity.tracks.iter().filter(|track| track.last_clock < began || track.points.is_empty());
     let weights: u64 = before.map(|track| track.latest.blocks.max(track.level.blocks)).sum();
-    has_prelude
-        || (!is_nested && lines.len() <= 3 && steps <= weights as f64 && kept as f64 >= made / 6.0)
+    let weights = weights as f64;
+    let looks_like_a_layer = !is_nested && lines.len() <= 3 && steps <= weights;
+    let uses_few_weights = (made / steps).max(steps) * 4.0 <= weights;
+    has_prelude || ((looks_like_a_layer || uses_few_weights) && kept as f64 >= made / 6.0)
 }
 
 /// The stacks that allocate about as often in both halves of the span, the rarest first.

@@ -129,6 +129,12 @@ impl Verdict {
     }
 }
 
+/// The part of the remainder that the process's own context can account for.
+fn unmeasured_context(card: &Card) -> u64 {
+    let remainder = card.remainder().filter(|_| !card.has_measured_context());
+    remainder.map_or(0, |bytes| (bytes.max(0) as u64).min(LARGEST_CONTEXT))
+}
+
 impl<'a> Scene<'a> {
     fn new(
         model: &'a Model,
@@ -184,8 +190,7 @@ impl<'a> Scene<'a> {
             (Some(_), _) => card.other_processes(),
             // Without NVML, only what is far more than a context and its code must be another's.
             (None, Some(remainder)) if is_complete => {
-                let unmeasured = if card.has_measured_context() { 0 } else { LARGEST_CONTEXT };
-                (remainder.max(0) as u64).saturating_sub(unmeasured)
+                remainder.max(0) as u64 - unmeasured_context(card)
             }
             (None, _) => 0,
         };
@@ -230,6 +235,9 @@ impl<'a> Scene<'a> {
             return (if leaks { Cause::Leak } else { Cause::Unknown }, Vec::new());
         }
         let (card, room) = (&self.memory.card, &self.room);
+        if card.total.is_some_and(|total| self.failure.requested_bytes > total) {
+            return (Cause::Peak, Vec::new());
+        }
         let leaked = total(self.leaked.iter().map(|site| site.bytes));
         let mut factors = vec![
             (Cause::Leak, leaked),
@@ -257,9 +265,6 @@ impl<'a> Scene<'a> {
         let alone = factors.iter().find(suffices);
         let together = total(factors.iter().map(|&(_, bytes)| bytes)) >= needed;
         let cause = match alone.or(factors.first().filter(|_| together)) {
-            _ if card.total.is_some_and(|total| self.failure.requested_bytes > total) => {
-                Cause::Peak
-            }
             Some(&(cause, _)) => cause,
             None if self.evidence_is_thin() => Cause::Unknown,
             None => Cause::Peak,
@@ -283,7 +288,8 @@ impl<'a> Scene<'a> {
     /// Whether what the trace shows falls far short of filling the card.
     fn evidence_is_thin(&self) -> bool {
         let card = &self.memory.card;
-        let needed = total([card.own(), card.other_processes(), self.failure.requested_bytes]);
+        let shown = [card.own(), unmeasured_context(card), card.other_processes()];
+        let needed = total(shown).saturating_add(self.failure.requested_bytes);
         let had_room = card.free.is_some_and(|free| {
             free >= self.failure.requested_bytes.saturating_add(DRIVER_SLACK).max(card.own())
         });

@@ -48,7 +48,10 @@ impl History {
         let mut replay = Replay::new(model.trace(), &mut changes);
         changes.take().for_each(|(change, block)| history.change(change, &block));
         replay.ledger().mappings().for_each(|(mapping, block)| history.map(mapping.address, block));
-        let mut failures = model.failures().iter().peekable();
+        // PyTorch records no failure when it empties its cache and then succeeds.
+        let is_own_retry =
+            |it: &Failure| it.recovered && it.by_torch() && it.kind() != Some(MemoryKind::Tensor);
+        let mut failures = model.failures().iter().filter(|it| !is_own_retry(it)).peekable();
         loop {
             // A failure changes nothing, so the moment before it is its moment too.
             let here = replay.ledger().position();
