@@ -37,6 +37,11 @@ fn ragged_batches_do_not_excuse_a_block_that_keeps_growing() {
 }
 
 #[test]
+fn optimizer_state_is_growing_once_it_outweighs_the_model_many_times() {
+    only_alarm("kept_optimizers", "growing", "state");
+}
+
+#[test]
 fn a_native_leak_names_its_library_function_and_python_line() {
     let leak = only_alarm("native_leak", "growing", "extension");
     assert_at(&leak["stack"], "libleaky.c", "forgotten");

@@ -1,8 +1,9 @@
 //! Snapshots and traces that were recorded on a real GPU.
 
-use crate::common::{MIB, report};
+use crate::common::{MIB, report, succeed};
 use crate::support::*;
 use serde_json::Value;
+use std::process::Command;
 
 fn snapshot(name: &str) -> Value {
     report(&fixture(&format!("snapshots/{name}.pickle")))
@@ -31,6 +32,31 @@ fn faulty_snapshots_name_their_lines() {
     let found = alarms(&cycles);
     assert!(list(&cycles["ooms"]).is_empty() && found.len() == 1);
     assert!(found[0]["kind"] == "late_freed" && has_line(found[0], 88));
+}
+
+/// The reports on a snapshot, had PyTorch kept only the last tenth of its history, or two, and so on.
+fn with_shorter_histories(name: &str) -> Vec<Value> {
+    const SCRIPT: &str = "import pickle, sys
+snapshot = pickle.load(open(sys.argv[1], 'rb'))
+history = snapshot['device_traces'][0]
+for tenths in range(1, 10):
+    snapshot['device_traces'][0] = history[-len(history) * tenths // 10:]
+    pickle.dump(snapshot, open(f'{tenths}.pickle', 'wb'))";
+    let folder = tempfile::TempDir::new().unwrap();
+    let whole = fixture(&format!("snapshots/{name}.pickle"));
+    succeed(Command::new("python3").args(["-c", SCRIPT]).arg(whole).current_dir(&folder));
+    (1..10).map(|tenths| report(&folder.path().join(format!("{tenths}.pickle")))).collect()
+}
+
+#[test]
+fn a_history_that_starts_anywhere_keeps_its_answer() {
+    for name in ["healthy", "expandable", "fragmentation_alternate"] {
+        assert!(with_shorter_histories(name).iter().all(|it| alarms(it).is_empty()), "{name}");
+    }
+    for (index, report) in with_shorter_histories("leak_outputs").iter().enumerate() {
+        assert_eq!(fatal(report)["cause"], "leak", "{} tenths", index + 1);
+        assert!(lines_in(&fatal(report)["culprits"][0]["stack"], "cases.py").contains(&51));
+    }
 }
 
 fn trace(case: &str) -> Value {

@@ -40,13 +40,20 @@ fn activations_that_pile_up_in_one_pass_are_a_peak() {
 
 #[test]
 fn loops_inside_one_pass_and_rising_lengths_are_no_leak() {
-    for case in ["layers_in_a_plain_loop", "longer_sequence", "rising_lengths"] {
+    for case in ["layers_in_a_plain_loop", "longer_sequence", "rising_lengths", "second_episode"] {
         let recorded = run(SCRIPT, case);
         let report = recorded.report();
         let is_right = fatal(&report)["cause"] != "leak" && alarms(&report).is_empty();
         assert!(is_right, "{case}:\n{}", recorded.report_text());
     }
     verdict(SCRIPT, "layers_in_a_plain_loop", "peak", "expanded");
+}
+
+#[test]
+fn a_long_generation_gets_advice_on_its_cache() {
+    let report = run(SCRIPT, "generate").report();
+    assert_eq!(fatal(&report)["cause"], "peak");
+    assert!(fatal(&report)["advice"][0].as_str().unwrap().contains("past_key_values"));
 }
 
 #[test]

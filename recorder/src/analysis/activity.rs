@@ -32,6 +32,13 @@ pub(super) struct Level {
     pub blocks: u64,
 }
 
+impl Level {
+    #[inline]
+    pub fn least(self, other: Self) -> Self {
+        Self { bytes: self.bytes.min(other.bytes), blocks: self.blocks.min(other.blocks) }
+    }
+}
+
 /// Frees of one stack's blocks with nothing else between them.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Burst {
@@ -108,10 +115,7 @@ impl Track {
     fn halve_points(&mut self) {
         let merge = |pair: &[Point]| {
             let (first, last) = (pair[0], pair[pair.len() - 1]);
-            let low = Level {
-                bytes: first.low.bytes.min(last.low.bytes),
-                blocks: first.low.blocks.min(last.low.blocks),
-            };
+            let low = first.low.least(last.low);
             let largest_block = first.largest_block.max(last.largest_block);
             Point { low, high: first.high.max(last.high), largest_block, ..first }
         };
@@ -236,8 +240,7 @@ impl Observer for Activity {
         }
         match track.points.last_mut().filter(|_| track.allocations & (track.stride - 1) != 0) {
             Some(point) => {
-                point.low.bytes = point.low.bytes.min(low.bytes);
-                point.low.blocks = point.low.blocks.min(low.blocks);
+                point.low = point.low.least(low);
                 point.high = point.high.max(high);
                 point.largest_block = point.largest_block.max(block.size);
             }

@@ -1,5 +1,6 @@
 //! A verdict in words: the request, the reasons with their figures, and what to change.
 
+use super::growth::is_decoding;
 use super::verdict::Scene;
 use super::{Cause, LeakKind, Verdict};
 use crate::model::{Owner, Purpose, Site, total};
@@ -149,7 +150,17 @@ fn peak(scene: &Scene, first: Option<&Site>) -> (String, Sentences) {
         share(&[Purpose::Model, Purpose::Optimizer]),
     );
     let overhead = total(card.overhead.values().copied());
-    let advice = if first.is_some_and(|site| site.blocks == 0) && requested > 0 {
+    let sites = scene.model.sites();
+    let generates = |site: &Site| {
+        sites.purpose(site.stack) == Purpose::Forward && is_decoding(site.stack, sites)
+    };
+    let advice = if first.is_some_and(generates) {
+        format!(
+            "The model at {place} holds more with every token of context: generate fewer or \
+             shorter sequences at once, drop the last request's past_key_values, or offload or \
+             quantise that cache."
+        )
+    } else if first.is_some_and(|site| site.blocks == 0) && requested > 0 {
         format!(
             "This one request is larger than what any line holds: shrink or chunk it at {place}."
         )
@@ -238,9 +249,17 @@ fn fragmentation(scene: &Scene, verdict: &Verdict) -> (String, Sentences) {
         let (blocks, place) = (counted(site.blocks, "block"), site.origin.brief());
         let verb = if site.blocks == 1 { "pins" } else { "pin" };
         reason += &format!(" {blocks} from {place} {verb} {} of it.", Bytes(pinned));
-        advice.push(format!(
-            "Allocate what {place} keeps before the short-lived blocks around it, or in one piece."
-        ));
+        let purpose = scene.model.sites().purpose(site.stack);
+        let is_working_set = matches!(purpose, Purpose::Forward | Purpose::Backward)
+            && site.bytes >= pinned
+            && scene.leak_of(site).is_none();
+        advice.push(match is_working_set {
+            true => "If the batches' shapes vary, pad them to a few sizes, or run the largest first."
+                .to_owned(),
+            false => format!(
+                "Allocate what {place} keeps before the short-lived blocks around it, or in one piece."
+            ),
+        });
     }
     (reason, advice)
 }

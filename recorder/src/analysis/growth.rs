@@ -6,9 +6,11 @@
 use super::activity::{Activity, Level, Point, Track};
 use super::steps::Loop;
 use crate::model::Sites;
-use gpumemtrace_capture::Event;
+use gpumemtrace_capture::{Event, StackId};
 use std::ops::Range;
 
+/// Growth has to last for this many steps, unless the loop fails first.
+pub(super) const USUAL_STEPS: u64 = 6;
 /// PyTorch gives a request above this size a block that is up to this much larger.
 const UNSPLIT_REMAINDER: u64 = 1 << 20;
 
@@ -30,17 +32,18 @@ pub(super) struct Rise<'a> {
 impl<'a> Rise<'a> {
     /// The rise over the stack's whole history. A leak can begin long after a warm-up, so the rise
     /// after the longest pause follows as a second candidate.
-    pub fn of(track: &'a Track, activity: &Activity) -> Vec<Self> {
+    pub fn of(track: &'a Track, activity: &Activity, is_at_failure: bool) -> Vec<Self> {
         let trusted = track.points.partition_point(|point| point.position < activity.last_gap);
         let points = &track.points[trusted..];
         if points.len() < 3 || points[points.len() - 1].low.bytes == 0 {
             return Vec::new();
         }
         let mut floor: Vec<Point> = points.to_vec();
-        for index in (1..floor.len()).rev() {
-            let (later, low) = (floor[index].low, &mut floor[index - 1].low);
-            *low =
-                Level { bytes: low.bytes.min(later.bytes), blocks: low.blocks.min(later.blocks) };
+        // At the end of a trace, the last frees may be only the clean-up.
+        let mut later = if is_at_failure { track.level } else { track.latest };
+        for point in floor.iter_mut().rev() {
+            later = later.least(point.low);
+            point.low = later;
         }
         let rises: Vec<usize> =
             (1..floor.len()).filter(|&it| floor[it].low.bytes > floor[it - 1].low.bytes).collect();
@@ -89,13 +92,13 @@ impl<'a> Rise<'a> {
         })
     }
 
-    /// Whether the last third of the loop's steps added much less than the earlier ones.
+    /// Whether the last or the middle third of the loop's steps added much less than the others.
     fn levels_off(&self, around: &Loop) -> bool {
         let step_at = |clock| around.marker.allocations_before(clock);
         let (first, last) = (step_at(self.from.clock), step_at(self.to.clock));
         // Steps that have passed since the next rise was due count too.
-        let overdue =
-            step_at(u64::MAX) - step_at(self.last_rise()) - (last - first) / self.rises as f64;
+        let usual_wait = ((last - first) / self.rises as f64).max(1.0);
+        let overdue = step_at(u64::MAX) - step_at(self.last_rise()) - usual_wait;
         let length = last - first + overdue.max(0.0);
         let level_at = |thirds: f64| {
             let step = first + length * thirds / 3.0;
@@ -109,7 +112,8 @@ impl<'a> Rise<'a> {
         // One early jump is a warm-up, and says nothing of the pace.
         let jumps = self.floor.windows(2).map(|pair| pair[1].low.bytes - pair[0].low.bytes);
         let early = early - jumps.max().unwrap_or(0) as f64;
-        middle <= 0.0 || late < middle / 2.0 || late < early * 0.4
+        let has_plateau = middle <= early.min(late).max(0.0) / 4.0;
+        has_plateau || late < middle / 2.0 || late < early * 0.4
     }
 
     pub fn span(&self) -> Range<u64> {
@@ -179,7 +183,7 @@ impl<'a> Rise<'a> {
             (Some(_), true) if fails_inside => 4.0,
             (Some(_), false) if fails_inside => 7.0,
             (Some(_), true) => 12.0,
-            (None, true) if self.is_held() || around.members.len() >= 6 => 6.0,
+            (None, true) if self.is_held() || around.members.len() >= 6 => USUAL_STEPS as f64,
             (None, true) => 12.0,
             (None, false) if self.track.frees == 0 && self.ran_to_the_end(activity) => 24.0,
             (_, false) => return false,
@@ -197,35 +201,53 @@ impl<'a> Rise<'a> {
 
     /// Blocks that get larger are no leak if the work does too: longer sequences, larger batches.
     fn follows_workload(&self, around: &Loop, sites: &Sites) -> bool {
-        let Some((early, late)) = typical_sizes(self.track, &around.span) else { return false };
+        let Some(own) = Sizes::of(self.track, &around.span) else { return false };
         // Attention grows with the square of the length, so a temporary may grow by only the root.
-        let least_factor = (late as f64 / early as f64).sqrt();
+        let keeps_pace =
+            |sizes: Sizes| sizes.rise() && sizes.factor() >= own.factor().sqrt() * 0.95;
         let temporary_grows = |track: &Track| {
             let mut later = track.points.iter().skip(track.points.len() / 2);
             later.any(|point| point.low.bytes == 0)
-                && typical_sizes(track, &around.span).is_some_and(|(early, late)| {
-                    let slack = if early > UNSPLIT_REMAINDER { UNSPLIT_REMAINDER } else { 0 };
-                    late > early.saturating_add(slack)
-                        && late as f64 >= early as f64 * least_factor * 0.95
-                })
+                && Sizes::of(track, &around.span).is_some_and(keeps_pace)
         };
-        let decodes = sites.symbols().python_stack(self.track.stack()).iter().any(|frame| {
-            frame.function.as_deref() == Some("generate")
-                || frame.file_name() == Some("cache_utils.py")
-        });
-        decodes || around.members.iter().any(|(_, track)| temporary_grows(track))
+        is_decoding(self.track.stack(), sites)
+            || around.members.iter().any(|(_, track)| temporary_grows(track))
     }
 }
 
-/// The median size of a stack's blocks in the first and in the second half of a span.
-fn typical_sizes(track: &Track, span: &Range<u64>) -> Option<(u64, u64)> {
-    let inside = track.points.iter().filter(|point| span.contains(&point.clock));
-    let mut sizes: Vec<u64> = inside.map(|point| point.largest_block).collect();
-    let half = sizes.len() / 2;
-    let (early, late) = sizes.split_at_mut(half);
-    let median = |sizes: &mut [u64]| {
-        sizes.sort_unstable();
-        sizes.get(sizes.len() / 2).copied().filter(|&size| size > 0)
-    };
-    median(early).zip(median(late))
+/// Whether the stack is that of a language model which generates text, or of its attention cache.
+pub(super) fn is_decoding(stack: StackId, sites: &Sites) -> bool {
+    sites.symbols().python_stack(stack).iter().any(|frame| {
+        frame.function.as_deref() == Some("generate") || frame.file_name() == Some("cache_utils.py")
+    })
+}
+
+/// The quartiles of the sizes of a stack's blocks, in each half of a span.
+struct Sizes {
+    early: [u64; 3],
+    late: [u64; 3],
+}
+
+impl Sizes {
+    fn of(track: &Track, span: &Range<u64>) -> Option<Self> {
+        let inside = track.points.iter().filter(|point| span.contains(&point.clock));
+        let mut sizes: Vec<u64> = inside.map(|point| point.largest_block).collect();
+        let half = Some(sizes.len() / 2).filter(|&half| half > 0)?;
+        let quartiles = |sizes: &mut [u64]| {
+            sizes.sort_unstable();
+            [1, 2, 3].map(|quarter| sizes[sizes.len() * quarter / 4])
+        };
+        let (early, late) = sizes.split_at_mut(half);
+        Some(Self { early: quartiles(early), late: quartiles(late) })
+    }
+
+    fn factor(&self) -> f64 {
+        self.late[1] as f64 / self.early[1].max(1) as f64
+    }
+
+    /// By more than ragged batches or the allocator's rounding explain.
+    fn rise(&self) -> bool {
+        let rounding = if self.early[1] > UNSPLIT_REMAINDER { UNSPLIT_REMAINDER } else { 0 };
+        self.late[0] >= self.early[2] && self.late[1] > self.early[1].saturating_add(rounding)
+    }
 }

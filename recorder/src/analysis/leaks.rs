@@ -2,9 +2,9 @@
 
 use super::activity::{Activity, Level, Track, is_the_programs};
 use super::bursts::{frees_in_bursts, is_freed_late};
-use super::growth::Rise;
-use super::steps::Loop;
-use crate::model::{Model, Moment, Site, Sites, total};
+use super::growth::{Rise, USUAL_STEPS};
+use super::steps::{Loop, purpose_of};
+use crate::model::{Model, Moment, Purpose, Site, Sites, total};
 use crate::trace::Ended;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{Event, MemoryKind, StackId};
@@ -145,8 +145,8 @@ impl<'a> LeakFinder<'a> {
     fn examine(&self, activity: &Activity, failure: Option<&Event>) -> Vec<Leak> {
         let sites = self.sites;
         let mut loops = Loops { activity, sites, known: Vec::new() };
-        let mut stacks: Vec<Vec<Rise>> =
-            activity.tracks.iter().map(|track| Rise::of(track, activity)).collect();
+        let rises = |track| Rise::of(track, activity, failure.is_some());
+        let mut stacks: Vec<Vec<Rise>> = activity.tracks.iter().map(rises).collect();
         stacks.sort_by_key(|rises| Reverse(rises.first().map(|rise| rise.bytes)));
 
         let mut leaks = Vec::new();
@@ -155,6 +155,13 @@ impl<'a> LeakFinder<'a> {
                 let around = loops.around(rise.span(), rise.track)?;
                 rise.is_leak(around, activity, sites, failure).then(|| growing(rise, around, sites))
             }));
+        }
+        if is_optimizer_state(&leaks, activity, sites) {
+            leaks.clear();
+        }
+        // A failure is a reason to convict early only if the growth had a part in it.
+        if total(leaks.iter().map(|leak| leak.site.bytes)) < activity.peak_bytes / 10 {
+            leaks.retain(|leak| failure.is_none() || leak.steps > USUAL_STEPS);
         }
         for track in activity.tracks.iter().filter(|track| frees_in_bursts(track, activity)) {
             let Some(around) = loops.around(track.first_clock()..track.last_clock + 1, track)
@@ -179,6 +186,18 @@ impl<'a> LeakFinder<'a> {
         merged.sort_by_key(|leak| (leak.kind, Reverse(leak.site.bytes)));
         merged
     }
+}
+
+/// An optimizer gains state when weights are unfrozen, up to a few times their size.
+fn is_optimizer_state(growing: &[Leak], activity: &Activity, sites: &Sites) -> bool {
+    let is_optimizers = |leak: &Leak| {
+        leak.memory == MemoryKind::Tensor && sites.purpose(leak.site.stack) == Purpose::Optimizer
+    };
+    let weights = activity.tracks.iter().filter(|it| purpose_of(it, sites) == Purpose::Model);
+    !growing.is_empty()
+        && growing.iter().all(is_optimizers)
+        && total(growing.iter().map(|leak| leak.site.bytes)) / 3
+            <= total(weights.map(|track| track.latest.bytes.max(track.level.bytes)))
 }
 
 /// Many stacks can leak together, as those of a retained graph do. They share one search.

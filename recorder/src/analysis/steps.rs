@@ -211,13 +211,18 @@ fn is_over_layers(
     // A part of the same call that ran once, before the loop, such as an embedding.
     let places: BTreeSet<_> = members().map(|(_, track)| symbols.place(track.stack())).collect();
     let began = members().map(|(_, track)| track.first_clock()).min().unwrap_or(0);
-    let ran_before = |track: &&Track| match track.allocations {
-        1 => track.last_clock < began,
-        _ => (span.start.saturating_sub(span.end - span.start + 16)..span.start)
-            .contains(&track.last_clock),
+    let just_before = span.start.saturating_sub(span.end - span.start + 16)..span.start;
+    let ran_before = |track: &&Track| {
+        let is_in_first_pass = track.first_clock() < began
+            && track.allocations <= 2
+            && !(began..span.end).contains(&track.last_clock);
+        let is_before_the_history = track.points.is_empty();
+        is_in_first_pass
+            || is_before_the_history
+            || (track.allocations > 1 && just_before.contains(&track.last_clock))
     };
     let earlier = activity.tracks.iter().filter(ran_before);
-    let has_prelude = earlier.rev().take(MOST_SAMPLED).any(|track| {
+    let has_prelude = earlier.rev().take(MOST_SEARCHED).any(|track| {
         !places.contains(&symbols.place(track.stack()))
             && entry(track).is_some_and(|(_, caller)| callers.contains(&caller))
     });
