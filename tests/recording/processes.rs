@@ -1,6 +1,6 @@
 //! Threads, fork, exec and launchers: each process that uses CUDA gets a whole trace of its own.
 
-use crate::common::{Recorded, events, example, record_any, simulated, simulation};
+use crate::common::{Recorded, events, example, record, record_any, simulated, simulation};
 use crate::support::{allocated_sizes, undisturbed};
 use gpumemtrace_capture::{MemoryKind, Op};
 use gpumemtrace_recorder::trace::Ended;
@@ -98,5 +98,20 @@ fn each_rank_names_its_rank_and_physical_gpu() {
         }
         ranks.sort();
         assert_eq!(ranks, [0, 1, 2]);
+    }
+}
+
+#[test]
+fn a_program_whose_main_thread_ends_first_exits_with_its_last_thread() {
+    for (recording, pool) in [("on", "off"), ("on", "on"), ("off", "on")] {
+        let mut program = simulated("timeout");
+        program.args(["-s", "KILL", "60"]).arg(simulation().join("bin/main_ends_first"));
+        let run =
+            record(program.env("GPUMEMTRACE_RECORD", recording).env("GPUMEMTRACE_POOL", pool));
+        assert_eq!(run.stdout(), "worked\ncleaned up\n");
+        if recording == "on" {
+            let process = &run.report()["processes"][0];
+            assert!(process["ended"] == "exit" && process["memory"]["device"]["frees"] == 1);
+        }
     }
 }

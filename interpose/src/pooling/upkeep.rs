@@ -31,6 +31,7 @@ impl Pooling {
         let idle = u64::try_from(self.options.idle.as_millis()).unwrap_or(u64::MAX);
         loop {
             sleep((self.options.idle / 4).clamp(SHORTEST_TICK, LONGEST_TICK));
+            session::exit_if_only_ours_run();
             let _upkeep = lock(&self.upkeep);
             // Without a session, nothing tells us of contexts that end.
             if self.exiting.load(SeqCst) || session::current().is_none() {

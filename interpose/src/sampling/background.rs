@@ -29,6 +29,7 @@ pub fn start(session: &'static Session, trace: &'static Trace) {
         let mut last = (first, Instant::now());
         loop {
             sleep(PERIOD);
+            session::exit_if_only_ours_run();
             sampler.unless_paused(|| sampler.sample_cards(trace));
             sampler.sample_soon();
             let sample = host.sample();

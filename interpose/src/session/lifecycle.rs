@@ -127,6 +127,7 @@ extern "C" fn after_fork_in_parent() {
 extern "C" fn after_fork_in_child() {
     SESSION.store(null_mut(), Relaxed);
     PHASE.store(UNSTARTED, Relaxed);
+    super::background::forget_after_fork();
     pooling::abandon_after_fork();
 }
 

@@ -3,14 +3,16 @@
 //! A session is never dropped. A forked child abandons its parent's, with any locks in it, and
 //! starts its own if it uses CUDA.
 
+mod background;
 mod captures;
 mod contexts;
 mod lifecycle;
 mod thread;
 
+pub use background::{exit_if_only_ours_run, spawn};
 pub use contexts::Context;
 pub use lifecycle::{abandon, current, current_or_start, start_after};
-pub use thread::{Guard, ThreadState, spawn};
+pub use thread::{Guard, ThreadState};
 
 use crate::hooks::code::FirstUses;
 use crate::prefetch::Prefetcher;

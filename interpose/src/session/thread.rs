@@ -1,4 +1,4 @@
-//! Each thread's own state, the guard against re-entry, and our background threads.
+//! Each thread's own state, and the guard against re-entry.
 
 use super::Session;
 use super::contexts::{Context, CurrentContext};
@@ -145,26 +145,4 @@ fn exit_key() -> Option<libc::pthread_key_t> {
         _ = KEY.compare_exchange(UNSET, key.into(), AcqRel, Acquire);
     }
     KEY.load(Acquire).try_into().ok()
-}
-
-/// Starts a background thread that takes none of the program's signals, and whose own driver
-/// calls are not recorded.
-pub fn spawn(
-    name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> std::io::Result<std::thread::Thread> {
-    let work = || {
-        let _guard = Guard::enter();
-        work();
-    };
-    // SAFETY: the sets are plain data that these calls fill in. The mask is inherited by the new
-    // thread, and put back for this one.
-    unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let spawned = std::thread::Builder::new().name(name.to_owned()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
-        spawned.map(|handle| handle.thread().clone())
-    }
 }
