@@ -72,6 +72,14 @@ fn run_leaves_an_ignored_signal_ignored() {
 }
 
 #[test]
+fn run_expects_no_trace_however_recording_was_turned_off() {
+    let folder = TempDir::new().unwrap();
+    let mut command = gpumemtrace_in(folder.path());
+    command.arg("run").arg(simulation().join("bin/driver_memory")).env("GPUMEMTRACE_RECORD", "0");
+    assert_eq!(text(&command.output().unwrap().stderr), "");
+}
+
+#[test]
 fn run_options_reach_the_library() {
     let recorded =
         run(&["--stacks", "None", "--max-size", "1 MiB", "-o", "my traces"], "long_run", &["2"]);

@@ -2,7 +2,7 @@
 
 use crate::warn;
 use gpumemtrace_capture::format::MIN_SIZE_CAP;
-use gpumemtrace_capture::{Bytes, parse_duration, parse_size};
+use gpumemtrace_capture::{Bytes, parse_choice, parse_duration, parse_size};
 use gpumemtrace_stacks::StackMode;
 use std::env;
 use std::path::PathBuf;
@@ -34,11 +34,7 @@ impl Settings {
 pub fn choice<T: Copy>(variable: &str, choices: &[(&str, T)]) -> T {
     let (default_name, default) = choices[0];
     let Some(text) = text(variable) else { return default };
-    let meaning = match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" => "on".to_owned(),
-        "0" | "false" | "no" => "off".to_owned(),
-        other => other.to_owned(),
-    };
+    let meaning = parse_choice(&text);
     let chosen = choices.iter().find(|(name, _)| *name == meaning).map(|&(_, value)| value);
     chosen.unwrap_or_else(|| {
         let names = choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ");

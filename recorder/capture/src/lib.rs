@@ -14,7 +14,7 @@ pub mod ledger;
 mod raw;
 pub mod record;
 pub mod ring;
-mod size;
+mod values;
 pub mod writer;
 
 pub use definition::{ContextId, Definition, FrameId, ModuleId, NameId, StackId, ThreadId};
@@ -22,4 +22,4 @@ pub use dictionary::{Dictionary, MAX_STACK_DEPTH, without_numbers};
 pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
 pub use kinds::*;
 pub use raw::RawEvent;
-pub use size::{Bytes, parse_duration, parse_size};
+pub use values::{Bytes, parse_choice, parse_duration, parse_size};

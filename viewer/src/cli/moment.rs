@@ -1,6 +1,7 @@
 //! A moment of a run, as a user names it.
 
 use anyhow::{Context, Result, ensure};
+use gpumemtrace_capture::parse_duration;
 use gpumemtrace_recorder::model::{Model, Moment};
 use gpumemtrace_recorder::words::{counted, duration};
 use std::fmt;
@@ -33,40 +34,13 @@ impl FromStr for When {
             _ => match (number("step"), number("event")) {
                 (Some(step), _) => step.parse().ok().map(Self::Step),
                 (_, Some(event)) => event.replace(',', "").parse().ok().map(Self::Event),
-                _ => parse_time(&text).map(Self::Time),
+                _ => parse_duration(&text).map(|time| Self::Time(time.as_nanos() as u64)),
             },
         };
         found.ok_or(
             "write peak, oom, start, end, step:N, event:N, or a time such as 90s, 1m30s or 250ms",
         )
     }
-}
-
-/// `1h30m`, `250ms`, `1:30:00`, or seconds alone.
-fn parse_time(text: &str) -> Option<u64> {
-    const UNITS: [(&[&str], f64); 6] = [
-        (&["h", "hr"], 3600.0),
-        (&["m", "min"], 60.0),
-        (&["", "s", "sec"], 1.0),
-        (&["ms"], 1e-3),
-        (&["us", "µs"], 1e-6),
-        (&["ns"], 1e-9),
-    ];
-    let is_digit = |character: char| character.is_ascii_digit() || character == '.';
-    let number = |text: &str| text.parse::<f64>().ok().filter(|_| text.chars().all(is_digit));
-    let mut seconds = 0.0;
-    if text.contains(':') || text.is_empty() {
-        seconds = text.split(':').try_fold(0.0, |sum, part| Some(sum * 60.0 + number(part)?))?;
-    } else {
-        let mut rest = text;
-        while !rest.is_empty() {
-            let (digits, tail) = rest.split_at(rest.find(|it| !is_digit(it)).unwrap_or(rest.len()));
-            let (unit, tail) = tail.split_at(tail.find(is_digit).unwrap_or(tail.len()));
-            seconds += number(digits)? * UNITS.iter().find(|(names, _)| names.contains(&unit))?.1;
-            rest = tail;
-        }
-    }
-    Some((seconds * 1e9).round() as u64)
 }
 
 impl fmt::Display for When {

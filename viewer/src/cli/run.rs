@@ -6,7 +6,7 @@ use crate::report;
 use crate::text::wants_colour;
 use anyhow::Result;
 use gpumemtrace_capture::format::MIN_SIZE_CAP;
-use gpumemtrace_capture::{Bytes, parse_duration, parse_size};
+use gpumemtrace_capture::{Bytes, parse_choice, parse_duration, parse_size};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -116,7 +116,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     };
     let traces = recording.finish(pid, status);
     let record = arguments.record.or(std::env::var("GPUMEMTRACE_RECORD").ok());
-    let recorded = record.is_none_or(|choice| !choice.trim().eq_ignore_ascii_case("off"));
+    let recorded = record.is_none_or(|choice| parse_choice(&choice) != "off");
     if recorded
         && !arguments.quiet
         && let Err(error) = print_report(&traces)

@@ -1,4 +1,4 @@
-//! Sizes and times as people write and read them.
+//! Sizes, times and choices as people write and read them.
 
 use std::fmt;
 use std::time::Duration;
@@ -22,18 +22,42 @@ pub fn parse_size(text: &str) -> Option<u64> {
     u64::try_from(digits.checked_mul(scale.into())? / divisor).ok()
 }
 
-/// Reads `500ms`, `30s`, `1.5 min`, `2h` and the like. A bare number is seconds.
+/// Reads `250ms`, `1.5 min`, `1h30m`, `1:30:00` and the like. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Option<Duration> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let seconds = match unit {
-        "ms" => 1e-3,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        "h" => 3600.0,
-        _ => return None,
-    };
-    Duration::try_from_secs_f64(number.trim_end().parse::<f64>().ok()? * seconds).ok()
+    const UNITS: [(&[&str], f64); 6] = [
+        (&["h", "hr"], 3600.0),
+        (&["m", "min"], 60.0),
+        (&["", "s", "sec"], 1.0),
+        (&["ms"], 1e-3),
+        (&["us", "µs"], 1e-6),
+        (&["ns"], 1e-9),
+    ];
+    let text = text.trim().to_ascii_lowercase().replace([' ', '_'], "");
+    let is_digit = |character: char| character.is_ascii_digit() || character == '.';
+    let number = |text: &str| text.parse::<f64>().ok().filter(|_| text.chars().all(is_digit));
+    let mut seconds = 0.0;
+    if text.contains(':') || text.is_empty() {
+        seconds = text.split(':').try_fold(0.0, |sum, part| Some(sum * 60.0 + number(part)?))?;
+    } else {
+        let mut rest = text.as_str();
+        while !rest.is_empty() {
+            let (digits, tail) = rest.split_at(rest.find(|it| !is_digit(it)).unwrap_or(rest.len()));
+            let (unit, tail) = tail.split_at(tail.find(is_digit).unwrap_or(tail.len()));
+            seconds += number(digits)? * UNITS.iter().find(|(names, _)| names.contains(&unit))?.1;
+            rest = tail;
+        }
+    }
+    Some(Duration::from_nanos((seconds * 1e9).round() as u64))
+}
+
+/// A setting's word as the manual spells it: `Off`, `0` and `no` are all `off`.
+pub fn parse_choice(text: &str) -> String {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "1" | "true" | "yes" => "on",
+        "0" | "false" | "no" => "off",
+        other => other,
+    }
+    .to_owned()
 }
 
 /// Shows a size to about three digits, as in `1.46 GiB`. It honours width and alignment.
@@ -78,7 +102,7 @@ mod tests {
 
     #[test]
     fn times_are_read_as_people_type_them() {
-        for text in ["90", "90s", "90 S\r\n", "1.5m", "1.5 min", "90000ms"] {
+        for text in ["90", "90s", "90 S\r\n", "1.5m", "1.5 min", "90000ms", "1m 30s", "0:01:30"] {
             assert_eq!(parse_duration(text), Some(Duration::from_secs(90)), "{text:?}");
         }
         for text in ["", "s", "-1s", "inf", "5 parsecs"] {
