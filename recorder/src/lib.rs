@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod analysis;
+pub mod cache;
 mod error;
 pub mod export;
 mod import;

@@ -6,7 +6,7 @@ use crate::model::Model;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::{env, fs, io};
+use std::{fs, io};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -71,8 +71,6 @@ fn key(route: Route) -> String {
 }
 
 fn path(card: &str) -> Option<PathBuf> {
-    let folder = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")))?;
     let name = card.replace(|character: char| !character.is_ascii_alphanumeric(), "-");
-    Some(cache.join("gpumemtrace").join(format!("calibration-{name}.json")))
+    Some(crate::cache::own_folders().next()?.join(format!("calibration-{name}.json")))
 }

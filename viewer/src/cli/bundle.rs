@@ -1,6 +1,7 @@
 //! The files inside the program, and the private folder that they are unpacked to.
 
 use anyhow::{Context, Result, bail, ensure};
+use gpumemtrace_recorder::cache;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use rustix::process::geteuid;
 use std::hash::{DefaultHasher, Hasher};
@@ -58,12 +59,10 @@ pub(super) fn unpack(files: Files) -> Result<PathBuf> {
 
 /// Home comes first, since the other nodes of a cluster usually see it too.
 fn cache_folders() -> Vec<PathBuf> {
-    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let own = [variable("XDG_CACHE_HOME"), variable("HOME").map(|home| home.join(".cache"))];
-    let shared = [variable("TMPDIR"), Some("/tmp".into()), Some("/var/tmp".into())];
+    let shared = [cache::folder_in("TMPDIR"), Some("/tmp".into()), Some("/var/tmp".into())];
     let personal = format!("gpumemtrace-{}", geteuid().as_raw());
-    let own = own.into_iter().flatten().map(|folder| folder.join("gpumemtrace"));
-    own.chain(shared.into_iter().flatten().map(|folder| folder.join(&personal))).collect()
+    let shared = shared.into_iter().flatten().map(|folder| folder.join(&personal));
+    cache::own_folders().chain(shared).collect()
 }
 
 /// Whoever can write here can put code into our programs.
