@@ -1,5 +1,7 @@
 //! Numbers as they read in a sentence.
 
+use gpumemtrace_capture::Bytes;
+
 /// `12,345`.
 pub fn count(number: u64) -> String {
     let digits = number.to_string();
@@ -17,10 +19,17 @@ pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{ending}", count(number))
 }
 
-/// Nanoseconds as `250 us`, `12.3 ms`, `4.56 s`, `3m 07s` or `9h 02m`.
+/// A change in bytes: `+1.50 GiB`, `-200 MiB` or `0 B`.
+pub fn signed(bytes: i128) -> String {
+    let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
+    format!("{sign}{}", Bytes(bytes.unsigned_abs().try_into().unwrap_or(u64::MAX)))
+}
+
+/// Nanoseconds as `300 ns`, `250 us`, `12.3 ms`, `4.56 s`, `3m 07s` or `9h 02m`.
 pub fn duration(nanoseconds: u64) -> String {
     let seconds = nanoseconds / 1_000_000_000;
     match seconds {
+        0 if (1..1000).contains(&nanoseconds) => format!("{nanoseconds} ns"),
         0 if nanoseconds < 1_000_000 => format!("{} us", nanoseconds / 1000),
         0 => format!("{:.1} ms", nanoseconds as f64 / 1e6),
         1..60 => format!("{:.2} s", nanoseconds as f64 / 1e9),
@@ -51,7 +60,7 @@ mod tests {
     fn numbers_read_naturally() {
         assert_eq!([count(999), count(1_234_567)], ["999", "1,234,567"]);
         assert_eq!([counted(1, "block"), counted(2, "process")], ["1 block", "2 processes"]);
-        let shown = [250_000, 12_340_000, 187_000_000_000, 32_520_000_000_000].map(duration);
-        assert_eq!(shown, ["250 us", "12.3 ms", "3m 07s", "9h 02m"]);
+        let shown = [300, 250_000, 12_340_000, 187_000_000_000, 32_520_000_000_000].map(duration);
+        assert_eq!(shown, ["300 ns", "250 us", "12.3 ms", "3m 07s", "9h 02m"]);
     }
 }

@@ -4,7 +4,7 @@ use super::parts::{extended, site_json};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::Change;
-use gpumemtrace_recorder::words::{count, counted};
+use gpumemtrace_recorder::words::{count, counted, signed};
 use serde_json::{Value, json};
 
 const MOST_CHANGES: usize = 30;
@@ -13,11 +13,6 @@ pub struct Difference {
     /// What each side is, and the bytes in use there.
     pub sides: [(String, u64); 2],
     pub changes: Vec<Change>,
-}
-
-fn signed(bytes: i128) -> String {
-    let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];
-    format!("{sign}{}", Bytes(bytes.unsigned_abs().try_into().unwrap_or(u64::MAX)))
 }
 
 impl Difference {

@@ -3,7 +3,7 @@
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::Model;
-use gpumemtrace_recorder::words::{counted, duration};
+use gpumemtrace_recorder::words::{counted, duration, signed};
 use serde_json::{Value, json};
 
 const MOST_PHASES: usize = 6;
@@ -21,8 +21,7 @@ pub fn text(page: &mut Page, model: &Model) {
     }
     page.section(Tone::Heading, "Phases: the most in use, and what each added over all its runs");
     for phase in phases.iter().take(MOST_PHASES) {
-        let sign = if phase.growth_bytes < 0 { '-' } else { '+' };
-        let growth = format!("{sign}{}", Bytes(phase.growth_bytes.unsigned_abs()));
+        let growth = signed(phase.growth_bytes.into());
         let (peak, runs) = (Bytes(phase.peak_bytes), counted(phase.runs, "run"));
         let (time, name) = (duration(phase.nanoseconds), &phase.name);
         page.line(Tone::Plain, format!("  {peak:>9} {growth:>10} {runs:>11} {time:>8}  {name}"));

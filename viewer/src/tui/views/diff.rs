@@ -4,10 +4,10 @@ use super::{Page, filter_note, nothing, timeline};
 use crate::tui::canvas::{Canvas, split_top, with_details};
 use crate::tui::state::App;
 use crate::tui::widgets::axis::clock;
-use crate::tui::widgets::{chart, list, meter, signed, stack, with_site};
+use crate::tui::widgets::{chart, list, meter, stack, with_site};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::{Change, difference};
-use gpumemtrace_recorder::words::{count, counted};
+use gpumemtrace_recorder::words::{count, counted, signed};
 use ratatui::layout::Rect;
 use ratatui::text::{Line, Span};
 

@@ -7,7 +7,6 @@ mod phases;
 pub mod stack;
 
 use super::theme::Theme;
-use gpumemtrace_capture::Bytes;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
@@ -72,10 +71,4 @@ fn fitted(label: &str, width: usize) -> String {
 pub fn with_site(mut line: Line<'static>, label: &str, width: u16) -> Line<'static> {
     line.push_span(fitted(label, usize::from(width).saturating_sub(line.width())));
     line
-}
-
-/// `+1.50 GiB` or `-200 MiB`.
-pub fn signed(bytes: i128) -> String {
-    let size = Bytes(bytes.unsigned_abs().try_into().unwrap_or(u64::MAX));
-    format!("{}{size}", if bytes < 0 { '-' } else { '+' })
 }
