@@ -2,7 +2,9 @@
 
 mod common;
 
-use common::{gpumemtrace, have, line_of, preload, repository, simulated, succeed, text};
+use common::{
+    example, gpumemtrace, have, line_of, preload, record, repository, simulated, succeed, text,
+};
 use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -119,6 +121,19 @@ fn a_recorded_failure_is_explored_with_keys_and_mouse() {
     terminal.wait_for("The culprit's stack");
     terminal.press(&["q"]);
     terminal.expect_shell(0);
+}
+
+#[test]
+fn the_timeline_outlines_what_the_size_cap_dropped() {
+    let Some(terminal) = Terminal::open() else { return };
+    let run = record(example("long_run").arg("1000000").env("GPUMEMTRACE_MAX_SIZE", "256K"));
+    terminal.view("", &run.path());
+    terminal.wait_for("? help");
+    terminal.press(&["2"]);
+    let screen = terminal.wait_for("up to 12.0 GiB");
+    let outline = screen.lines().skip_while(|line| !line.contains("The whole run")).nth(1).unwrap();
+    let (spike, rest) = outline.split_once('█').unwrap();
+    assert!(spike.len() < rest.len() && rest.contains("▃▃▃"), "{screen}");
 }
 
 #[test]

@@ -206,6 +206,16 @@ impl Model {
         self.ledger().peak().position < self.trace.positions().start
     }
 
+    /// The most in use in each of up to `parts` equal stretches of the whole run, with what the
+    /// size cap dropped.
+    pub fn outline(&self, parts: usize) -> Vec<u64> {
+        let buckets = self.ledger().coarse_timeline().buckets();
+        let parts = parts.min(buckets.len());
+        let edge = |part: usize| part * buckets.len() / parts;
+        let highest = |part| buckets[edge(part)..edge(part + 1)].iter().map(|it| it.0).max();
+        (0..parts).filter_map(highest).collect()
+    }
+
     /// Who held the memory in use at the [peak](Self::peak), largest first.
     pub fn top_sites(&self) -> Vec<Site> {
         match self.ledger().peak().bytes {

@@ -74,10 +74,8 @@ pub fn notes_of(model: &Model) -> Vec<String> {
              run; steps, leaks and failures cover what is left.",
             counted(dropped, "event")
         ));
-        let buckets = model.ledger().coarse_timeline().buckets();
-        let highest = |part: &[(u64, u64)]| part.iter().map(|&(in_use, _)| in_use).max();
-        let parts = buckets.chunks(buckets.len().div_ceil(10).max(1)).filter_map(highest);
-        let levels: Vec<String> = parts.map(|bytes| Bytes(bytes).to_string()).collect();
+        let levels: Vec<String> =
+            model.outline(10).into_iter().map(|bytes| Bytes(bytes).to_string()).collect();
         notes.push(format!(
             "The most in use, from the run's start to its end: {}.",
             levels.join(", ")

@@ -1,10 +1,10 @@
 //! Memory over time, with a legend that reads the chart at the cursor.
 
 use super::{Page, filter_note};
-use crate::tui::canvas::{Canvas, row, split_bottom, split_left};
+use crate::tui::canvas::{Canvas, row, split_bottom, split_left, split_top};
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
-use crate::tui::widgets::{chart, swatch, with_site};
+use crate::tui::widgets::{chart, sparkline, swatch, with_site};
 use gpumemtrace_capture::{Bytes, MemoryKind};
 use gpumemtrace_recorder::model::Grouping;
 use gpumemtrace_recorder::words::{counted, duration};
@@ -32,6 +32,11 @@ pub const PAGE: Page = Page {
 };
 
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
+    let was_capped = app.model().trace().positions().start > 0;
+    let (above, area) = split_top(area, if was_capped && area.height >= 12 { 3 } else { 0 });
+    if !above.is_empty() {
+        outline(canvas, above, app);
+    }
     let inner = panel(canvas, area, app);
     let entries = app.palette(app.grouping).len() as u16 + 1;
     let columns = if entries <= 3 || inner.width < 60 { 1 } else { 2 };
@@ -41,6 +46,17 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let (series, key) = split_bottom(below, 1);
     legend(canvas, series, app, app.grouping);
     canvas.write(key, key_line(canvas.theme, app, stride));
+}
+
+/// All that is left of the history that the size cap dropped.
+fn outline(canvas: &mut Canvas, area: Rect, app: &App) {
+    let (model, peak) = (app.model(), app.model().ledger().peak().bytes);
+    let title = format!("The whole run, {}", duration(model.trace().end_time()));
+    let note = format!("up to {}; the size cap kept its end", Bytes(peak));
+    let inner = canvas.panel(area, title, &note);
+    let (levels, width) = (model.outline(inner.width.into()), usize::from(inner.width));
+    let stretched = (0..width).filter_map(|x| levels.get(x * levels.len() / width).copied());
+    canvas.write(inner, Line::from(sparkline(stretched, peak)));
 }
 
 /// The box around a chart. It names the card's size, which may be far above the chart's top.
