@@ -59,6 +59,12 @@ fn what_the_collector_releases_is_freed_late() {
 }
 
 #[test]
+fn a_stack_is_freed_late_although_most_of_its_blocks_are_temporaries() {
+    let leak = only_alarm("cycles_that_keep_the_last_layer", "late_freed", "last layer");
+    assert_eq!([&leak["steps"], &leak["bursts"]], [10, 3]);
+}
+
+#[test]
 fn memory_allocated_once_is_only_unfreed() {
     let report = run(NATIVE, "leak").report();
     let unfreed: Vec<_> =

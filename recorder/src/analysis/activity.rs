@@ -100,6 +100,11 @@ impl Track {
         (point.allocations + 1) as f64 + share * (count - point.allocations - 1) as f64
     }
 
+    /// The blocks of its latest frees, which no allocation has followed yet.
+    pub fn open_burst_blocks(&self) -> u64 {
+        self.run.freed.blocks
+    }
+
     fn close_run(&mut self) {
         let run = std::mem::take(&mut self.run);
         if run.freed.blocks >= SHORTEST_BURST {

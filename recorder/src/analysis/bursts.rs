@@ -6,10 +6,12 @@ use super::steps::{Loop, purpose_of};
 use crate::model::{Purpose, Sites};
 use crate::symbols::Role;
 
-/// A cheap test: most of its blocks go in bursts, and those matter.
+/// One expression can free this many of its temporaries at once.
+const MOST_TEMPORARIES: u64 = 5;
+
+/// A cheap test that its bursts matter.
 pub(super) fn frees_in_bursts(track: &Track, activity: &Activity) -> bool {
-    let matters = track.largest_burst.freed.bytes >= (activity.peak_bytes / 20).max(1 << 20);
-    matters && (track.blocks_in_bursts + track.level.blocks) * 2 >= track.frees
+    track.largest_burst.freed.bytes >= (activity.peak_bytes / 20).max(1 << 20)
 }
 
 /// Whether the blocks of a burst come from several iterations. If they come from one, they are
@@ -21,11 +23,16 @@ pub(super) fn is_freed_late(track: &Track, around: &Loop, sites: &Sites) -> bool
     }
     let bursts = track.bursts as f64;
     let has_outer_loop = around.members.iter().any(|&(count, _)| count <= (bursts + 1.0) * 1.25);
+    // A model's layers can share a stack, of which only the last one's output is kept. A burst then
+    // has to hold blocks from most of the steps since the one before it.
+    let is_mostly_prompt = (track.blocks_in_bursts + track.level.blocks) * 2 < track.frees;
+    let least_steps = if is_mostly_prompt { around.steps / bursts / 2.0 } else { 1.0 };
     if track.bursts < 2
         || around.steps < 3.0 * bursts
+        || (is_mostly_prompt && burst.freed.blocks <= MOST_TEMPORARIES)
         || has_outer_loop
         || around.is_one_pass
-        || burst.newest - burst.oldest < around.step_events()
+        || ((burst.newest - burst.oldest) as f64) < around.step_events() as f64 * least_steps
         || !matches!(purpose_of(track, sites), Purpose::Other | Purpose::Forward)
     {
         return false;

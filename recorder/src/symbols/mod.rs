@@ -81,7 +81,8 @@ impl Symbols {
         modules.find(|(_, role)| *role != Role::CudaRuntime).map(|(path, _)| path)
     }
 
-    /// Whether the stack shows Python's cycle collector at work. A stripped interpreter may not.
+    /// Whether the stack shows Python's cycle collector at work. That takes the interpreter's own
+    /// frames, which only snapshots and `native` stacks have.
     pub fn shows_collector(&self, id: StackId) -> bool {
         const MARKS: [&str; 6] =
             ["gc_collect", "GC_Collect", "delete_garbage", "_Py_RunGC", "_GC_New", "_GC_Link"];
