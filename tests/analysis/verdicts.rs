@@ -22,6 +22,7 @@ fn verdict(source: &str, case: &str, cause: &str, marker: &str) -> Value {
 fn a_leak_is_blamed_although_another_line_fails() {
     verdict(SCRIPT, "kept_outputs", "leak", "kept");
     verdict(SCRIPT, "uncollected_cycles", "leak", "cycle");
+    verdict(SCRIPT, "validation_that_keeps_its_graphs", "leak", "activations");
     verdict(NATIVE, "leak", "leak", "leak");
 }
 

@@ -65,6 +65,8 @@ pub(super) struct Track {
     pub frees: u64,
     /// The instant and the stack of its latest free.
     pub last_free: (u64, StackId),
+    /// The most blocks that it has held just before a free.
+    pub highest_turn: u64,
     pub points: Vec<Point>,
     /// Allocations to a point: a power of two.
     stride: u64,
@@ -199,6 +201,7 @@ impl Activity {
             allocations: 0,
             frees: 0,
             last_free: (0, StackId::NONE),
+            highest_turn: 0,
             points: Vec::new(),
             stride: 1,
             run: Burst::default(),
@@ -282,6 +285,7 @@ impl Observer for Activity {
         let (newest, survivors) = (newest.max(block.serial), track.level.blocks);
         track.run = Burst { clock, freed, stack, survivors, oldest, newest };
         track.last_free = (clock, stack);
+        track.highest_turn = track.highest_turn.max(survivors + 1);
         track.frees += 1;
     }
 

@@ -1,7 +1,7 @@
 //! A verdict in words: the request, the reasons with their figures, and what to change.
 
-use super::growth::is_decoding;
 use super::verdict::Scene;
+use super::workload::is_decoding;
 use super::{Cause, LeakKind, Verdict};
 use crate::model::{Owner, Purpose, Site, total};
 use crate::simulate::{Hindsight, hindsight};

@@ -5,14 +5,13 @@
 
 use super::activity::{Activity, Level, Point, Track};
 use super::steps::Loop;
+use super::workload::follows_workload;
 use crate::model::Sites;
-use gpumemtrace_capture::{Event, StackId};
+use gpumemtrace_capture::Event;
 use std::ops::Range;
 
 /// Growth has to last for this many steps, unless the loop fails first.
 pub(super) const USUAL_STEPS: u64 = 6;
-/// PyTorch gives a request above this size a block that is up to this much larger.
-const UNSPLIT_REMAINDER: u64 = 1 << 20;
 
 /// A steady rise of one stack's floor.
 pub(super) struct Rise<'a> {
@@ -75,7 +74,7 @@ impl<'a> Rise<'a> {
         let longest_gap = risen.windows(2).map(|pair| pair[1].clock - pair[0].clock).max()?;
         let (bytes, ticks, rises) =
             (to.low.bytes - from.low.bytes, to.clock - from.clock, rises.len());
-        // The first pass and an unfinished last one add blocks of their own, so the middle counts too.
+        // The first pass and an unfinished last one add blocks, so the middle is judged too.
         let [early, late] = [ticks / 4, ticks - ticks / 4]
             .map(|ticks| floor[floor.partition_point(|it| it.clock <= from.clock + ticks) - 1].low);
         let by_resizing = (to.low.blocks - from.low.blocks) * 2 < rises as u64
@@ -158,7 +157,7 @@ impl<'a> Rise<'a> {
     ) -> bool {
         if around.is_one_pass
             || self.levels_off(around)
-            || (self.by_resizing && self.follows_workload(around, sites))
+            || (self.by_resizing && follows_workload(self.track, around, sites))
         {
             return false;
         }
@@ -197,57 +196,5 @@ impl<'a> Rise<'a> {
         let lasted = self.track.last_time.saturating_sub(self.from.time);
         self.idle(activity) <= self.patience()
             && activity.time.saturating_sub(self.track.last_time) <= lasted.max(EXIT_NANOSECONDS)
-    }
-
-    /// Blocks that get larger are no leak if the work does too: longer sequences, larger batches.
-    fn follows_workload(&self, around: &Loop, sites: &Sites) -> bool {
-        let Some(own) = Sizes::of(self.track, &around.span) else { return false };
-        // Attention grows with the square of the length, so a temporary may grow by only the root.
-        let keeps_pace =
-            |sizes: Sizes| sizes.rise() && sizes.factor() >= own.factor().sqrt() * 0.95;
-        let temporary_grows = |track: &Track| {
-            let mut later = track.points.iter().skip(track.points.len() / 2);
-            later.any(|point| point.low.bytes == 0)
-                && Sizes::of(track, &around.span).is_some_and(keeps_pace)
-        };
-        is_decoding(self.track.stack(), sites)
-            || around.members.iter().any(|(_, track)| temporary_grows(track))
-    }
-}
-
-/// Whether the stack is that of a language model which generates text, or of its attention cache.
-pub(super) fn is_decoding(stack: StackId, sites: &Sites) -> bool {
-    sites.symbols().python_stack(stack).iter().any(|frame| {
-        frame.function.as_deref() == Some("generate") || frame.file_name() == Some("cache_utils.py")
-    })
-}
-
-/// The quartiles of the sizes of a stack's blocks, in each half of a span.
-struct Sizes {
-    early: [u64; 3],
-    late: [u64; 3],
-}
-
-impl Sizes {
-    fn of(track: &Track, span: &Range<u64>) -> Option<Self> {
-        let inside = track.points.iter().filter(|point| span.contains(&point.clock));
-        let mut sizes: Vec<u64> = inside.map(|point| point.largest_block).collect();
-        let half = Some(sizes.len() / 2).filter(|&half| half > 0)?;
-        let quartiles = |sizes: &mut [u64]| {
-            sizes.sort_unstable();
-            [1, 2, 3].map(|quarter| sizes[sizes.len() * quarter / 4])
-        };
-        let (early, late) = sizes.split_at_mut(half);
-        Some(Self { early: quartiles(early), late: quartiles(late) })
-    }
-
-    fn factor(&self) -> f64 {
-        self.late[1] as f64 / self.early[1].max(1) as f64
-    }
-
-    /// By more than ragged batches or the allocator's rounding explain.
-    fn rise(&self) -> bool {
-        let rounding = if self.early[1] > UNSPLIT_REMAINDER { UNSPLIT_REMAINDER } else { 0 };
-        self.late[0] >= self.early[2] && self.late[1] > self.early[1].saturating_add(rounding)
     }
 }

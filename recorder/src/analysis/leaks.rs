@@ -237,7 +237,8 @@ fn growing(rise: &Rise, around: &Loop, sites: &Sites) -> Leak {
 fn freed_late(track: &Track, around: &Loop, sites: &Sites) -> Leak {
     let burst = track.largest_burst;
     let prompt_frees = track.frees - track.blocks_in_bursts - track.open_burst_blocks();
-    let blocks_per_step = track.allocations.saturating_sub(prompt_frees) as f64 / around.steps;
+    let piled = track.allocations.saturating_sub(prompt_frees).max(burst.freed.blocks);
+    let blocks_per_step = piled as f64 / around.steps;
     let steps = (burst.freed.blocks as f64 / blocks_per_step).round().max(1.0) as u64;
     Leak {
         steps,

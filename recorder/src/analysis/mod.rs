@@ -10,11 +10,13 @@ mod death;
 mod explain;
 pub(crate) mod failures;
 mod growth;
+mod inner_loops;
 pub(crate) mod leaks;
 mod pools;
 pub(crate) mod steps;
 mod suppressions;
 mod verdict;
+mod workload;
 
 pub use bad_frees::{BadFree, Mistake};
 pub use calls::{ContextRecord, Tallied, Tally};

@@ -4,18 +4,17 @@
 //! several, for layers, steps and epochs, and the stacks' purposes say which is the step.
 
 use super::activity::{Activity, Track};
-use crate::model::purpose::is_forward;
+use super::inner_loops::{awaits_backward, is_over_layers};
 use crate::model::slots::Slots;
 use crate::model::{Model, Moment, Purpose, Sites};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::{Block, Observer};
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// Purposes are looked up for this many stacks of this many cadences at most.
 const MOST_SAMPLED: usize = 48;
-const MOST_SEARCHED: usize = 1024;
+pub(super) const MOST_SEARCHED: usize = 1024;
 const MOST_CADENCES: usize = 16;
 const MOST_STARTS: usize = 1 << 20;
 
@@ -72,19 +71,19 @@ pub(super) struct Loop<'a> {
     pub steps: f64,
     /// The stacks that allocate all through the span, and how often.
     pub members: Vec<(f64, &'a Track)>,
-    /// It is a loop over layers, parameters or a sequence, inside one pass of the model or the optimizer.
+    /// It is a loop over layers, parameters or a sequence, inside one pass of a step.
     pub is_one_pass: bool,
     /// Nothing in it allocates outside a forward pass.
     pub is_all_forward: bool,
 }
 
-struct Cadence<'a, 'b> {
-    members: &'b [(f64, &'a Track)],
-    sample: Vec<(&'a Track, Purpose)>,
+pub(super) struct Cadence<'a, 'b> {
+    pub members: &'b [(f64, &'a Track)],
+    pub sample: Vec<(&'a Track, Purpose)>,
 }
 
 impl Cadence<'_, '_> {
-    fn count(&self) -> f64 {
+    pub fn count(&self) -> f64 {
         self.members[self.members.len() / 2].0
     }
 
@@ -174,71 +173,6 @@ impl<'a> Loop<'a> {
         let slack = (self.span.end - self.span.start) / 8;
         self.span.start.abs_diff(span.start) <= slack && self.span.end.abs_diff(span.end) <= slack
     }
-}
-
-/// A graph that is unrolled over a sequence piles up until its backward pass. If this stack's did
-/// so before, and was released, the span is only a longer sequence.
-fn awaits_backward(track: &Track, span: &Range<u64>, steps: f64, sites: &Sites) -> bool {
-    let (freed_at, freed_by) = track.last_free;
-    let earlier = track.points.iter().take_while(|point| point.clock < freed_at);
-    let three_steps = (3.0 * track.level.bytes as f64 / steps) as u64;
-    freed_at <= span.start + (span.end - span.start) / 4
-        && earlier.map(|point| point.high).max() >= Some(three_steps)
-        && sites.purpose(freed_by) == Purpose::Backward
-}
-
-/// Everything in a loop is inside a forward pass. Is the loop inside it too, or around it?
-fn is_over_layers(
-    cadences: &[Cadence],
-    span: &Range<u64>,
-    steps: f64,
-    activity: &Activity,
-    sites: &Sites,
-) -> bool {
-    let symbols = sites.symbols();
-    let members = || cadences.iter().flat_map(|cadence| cadence.members);
-    // The outermost line of a `forward`, and the call that led into the model.
-    let entry = |track: &Track| {
-        let mut frames = symbols.python_stack(track.stack());
-        let caller = frames.split_off(frames.iter().rposition(is_forward)? + 1);
-        Some((frames.into_iter().rfind(|it| it.function.as_deref() == Some("forward")), caller))
-    };
-    let sampled = cadences.iter().flat_map(|cadence| &cadence.sample);
-    let (lines, callers): (BTreeSet<_>, BTreeSet<_>) = sampled.filter_map(|it| entry(it.0)).unzip();
-    if callers.len() > 1 {
-        return false;
-    }
-    // A part of the same call that ran once, before the loop, such as an embedding.
-    let places: BTreeSet<_> = members().map(|(_, track)| symbols.place(track.stack())).collect();
-    let began = members().map(|(_, track)| track.first_clock()).min().unwrap_or(0);
-    let just_before = span.start.saturating_sub(span.end - span.start + 16)..span.start;
-    let ran_before = |track: &&Track| {
-        let is_in_first_pass = track.first_clock() < began
-            && track.allocations <= 2
-            && !(began..span.end).contains(&track.last_clock);
-        let is_before_the_history = track.points.is_empty();
-        is_in_first_pass
-            || is_before_the_history
-            || (track.allocations > 1 && just_before.contains(&track.last_clock))
-    };
-    let earlier = activity.tracks.iter().filter(ran_before);
-    let has_prelude = earlier.rev().take(MOST_SEARCHED).any(|track| {
-        !places.contains(&symbols.place(track.stack()))
-            && entry(track).is_some_and(|(_, caller)| callers.contains(&caller))
-    });
-    // A whole model has layers inside it. Layers have weights of their own, and keep much of what
-    // they compute.
-    let substantial = || cadences.iter().filter(|it| it.members.len() >= 2).map(Cadence::count);
-    let is_nested = substantial().any(|slow| substantial().any(|fast| fast >= slow * 1.8));
-    let kept: u64 = members().filter_map(|(_, it)| it.points.last()).map(|it| it.low.blocks).sum();
-    let made: f64 = members().map(|(count, _)| count).sum();
-    let before =
-        activity.tracks.iter().filter(|track| track.last_clock < began || track.points.is_empty());
-    let weights: u64 = before.map(|track| track.latest.blocks.max(track.level.blocks)).sum();
-    let weights = weights as f64;
-    let looks_like_a_layer = !is_nested && lines.len() <= 3 && steps <= weights;
-    let uses_few_weights = (made / steps).max(steps) * 4.0 <= weights;
-    has_prelude || ((looks_like_a_layer || uses_few_weights) && kept as f64 >= made / 6.0)
 }
 
 /// The stacks that allocate about as often in both halves of the span, the rarest first.
