@@ -271,11 +271,9 @@ def cache_never_reset():
 
 def scores_of_every_generation():
     model, scores = gpt2().eval(), []
+    wanted = {"output_scores": True, "return_dict_in_generate": True}
     for _ in range(30):
-        output = model.generate(
-            tokens(32, 2), max_new_tokens=8, output_scores=True, return_dict_in_generate=True
-        )  # culprit
-        scores.extend(output.scores)
+        scores.extend(model.generate(tokens(32, 2), max_new_tokens=8, **wanted).scores)  # culprit
 
 
 def producer_ahead_of_its_consumer():
@@ -395,7 +393,7 @@ def saliency_maps():
 def losses_that_keep_their_inputs():
     model = nn.Sequential(nn.Linear(2, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
     optimizer, losses = torch.optim.Adam(model.parameters()), []
-    for _ in range(60):
+    for _ in range(400):
         points = torch.rand(512, 2, requires_grad=True)  # culprit
         (slope,) = torch.autograd.grad(model(points).sum(), points, create_graph=True)
         (curvature,) = torch.autograd.grad(slope.sum(), points, create_graph=True)
