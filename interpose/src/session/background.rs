@@ -1,6 +1,7 @@
 //! Our background threads, which must not keep a finished program alive.
 
 use super::Guard;
+use gpumemtrace_capture::identity::threads_after_main;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -49,14 +50,4 @@ pub fn exit_if_only_ours_run() {
             std::thread::Builder::new().stack_size(8 << 20).spawn(|| std::process::exit(0));
         EXITING.store(spawned.is_ok(), SeqCst);
     }
-}
-
-/// How many threads run, if the first one has ended. The kernel still counts it, as a zombie.
-fn threads_after_main() -> Option<usize> {
-    const STATE_TO_THREADS: usize = 16;
-    let stat = std::fs::read("/proc/self/stat").ok()?;
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
-    fields.next().filter(|&state| state == "Z")?;
-    fields.nth(STATE_TO_THREADS)?.parse::<usize>().ok()?.checked_sub(1)
 }

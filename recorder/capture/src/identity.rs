@@ -1,5 +1,6 @@
-//! What tells a process from every other, even one that later gets its pid.
+//! What the kernel says of a process, and what tells it from one that later gets its pid.
 
+use std::fmt::Display;
 use std::fs;
 
 /// Changes with each boot of each machine. Empty if the kernel does not say.
@@ -9,10 +10,32 @@ pub fn boot_id() -> String {
 
 /// When a live process started, in clock ticks since boot. `None` once it is dead.
 pub fn start_ticks(pid: u32) -> Option<u64> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    // The name, in parentheses, may hold anything; the fields after it start with the state.
-    let after_name = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
-    let mut fields = std::str::from_utf8(after_name).ok()?.split_ascii_whitespace();
-    fields.next().filter(|state| !matches!(*state, "Z" | "X"))?;
-    fields.nth(18)?.parse().ok()
+    Stat::of(pid).filter(|stat| !matches!(stat.state, 'Z' | 'X')).map(|stat| stat.start_ticks)
+}
+
+/// How many threads this process runs, if its first one has ended. The kernel still counts that
+/// one, as a zombie.
+pub fn threads_after_main() -> Option<usize> {
+    Stat::of("self").filter(|stat| stat.state == 'Z')?.threads.checked_sub(1)
+}
+
+struct Stat {
+    /// Of the first thread.
+    state: char,
+    threads: usize,
+    start_ticks: u64,
+}
+
+impl Stat {
+    fn of(process: impl Display) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
+        // The name, in parentheses, may hold anything; the fields after it start with the state.
+        let after_name = &stat[stat.iter().rposition(|&byte| byte == b')')? + 1..];
+        let fields: Vec<&str> = str::from_utf8(after_name).ok()?.split_ascii_whitespace().collect();
+        Some(Self {
+            state: fields.first()?.parse().ok()?,
+            threads: fields.get(17)?.parse().ok()?,
+            start_ticks: fields.get(19)?.parse().ok()?,
+        })
+    }
 }
