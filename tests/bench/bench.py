@@ -75,9 +75,12 @@ class Bench:
             raise subprocess.CalledProcessError(child.returncode, words, stdout)
         return Finished(stdout, time.perf_counter() - started, usage.ru_maxrss << 10)
 
+    def report(self, path):
+        return json.loads(self.run([self.gpumemtrace, "report", "--json", path]).stdout)
+
     def processes(self, name):
         """The report's entries for the traces in a folder of this name."""
-        return json.loads(self.run([self.gpumemtrace, "report", "--json", self.folder / name]).stdout)["processes"]
+        return self.report(self.folder / name)["processes"]
 
     def bytes_in(self, name):
         return sum(path.stat().st_size for path in (self.folder / name).iterdir())

@@ -1,7 +1,6 @@
 """How often the diagnosis is right, on real PyTorch models whose tensors lie on the simulated card."""
 
 import ast
-import json
 import os
 import subprocess
 import sys
@@ -43,8 +42,7 @@ class Jobs:
         if status != "0":
             raise RuntimeError(f"{name} ended with {status}: see jobs.log, with --keep")
         (trace,) = (self.bench.folder / "traces").glob(f"*-{pid}.gmt")
-        trace = trace.rename(trace.with_name(f"{name}-{title}.gmt"))
-        return json.loads(self.bench.run([self.bench.gpumemtrace, "report", "--json", trace]).stdout)
+        return self.bench.report(trace.rename(trace.with_name(f"{name}-{title}.gmt")))
 
     def is_culprit(self, name, site):
         path, function = JOBS / f"{name.split('.')[0]}.py", self.functions[name]
