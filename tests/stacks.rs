@@ -5,12 +5,13 @@ mod common;
 use common::*;
 use gpumemtrace_capture::{MAX_STACK_DEPTH, Op};
 use gpumemtrace_recorder::symbols::{self, Frame, FrameKind, Role, Symbols};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 use tempfile::TempDir;
 
+const ONE_OF_MANY: u64 = 10_000;
 const PLACES: &str = "fixtures/stacks/places.c";
 
 /// The native programs, built for one test, which may then strip or delete them.
@@ -211,7 +212,7 @@ fn many_threads_record_true_stacks_amid_forks_signals_and_unloading() {
 fn pythons() -> Vec<String> {
     let works =
         |name: &String| Command::new(name).arg("-V").output().is_ok_and(|it| it.status.success());
-    let versions = (9..=14).map(|minor| format!("python3.{minor}")).filter(works);
+    let versions = (9..=15).map(|minor| format!("python3.{minor}")).filter(works);
     versions.chain(["python3".to_owned()]).collect()
 }
 
@@ -241,6 +242,40 @@ fn python_lines_are_pythons_own_and_lie_among_the_native_frames() {
         let expected =
             ["allocate", "called_back", "call_back", "calling_back", "everything", "<module>"];
         assert_eq!(names.unwrap(), expected, "{python}");
+    }
+}
+
+#[test]
+fn stacks_know_the_modules_being_called_and_keep_their_frames() {
+    let programs = Programs::workers();
+    for python in pythons() {
+        let recorded = record(&mut programs.script(&python, "modules.py"));
+        let trace = recorded.trace();
+        let dictionary = trace.dictionary();
+        let allocations = events(&trace).into_iter().filter_map(|event| match event.op {
+            Op::Alloc { size, .. } => Some((size, event.stack)),
+            _ => None,
+        });
+        let allocations: BTreeMap<_, _> = allocations.collect();
+        let modules = |stack| -> Vec<(u64, String)> {
+            let calls = dictionary.module_calls(stack);
+            calls.map(|call| (call.address, dictionary.name(call.class).unwrap().into())).collect()
+        };
+        let printed = recorded.stdout();
+        assert!(printed.lines().count() > 100);
+        let mut plain_stacks = BTreeMap::new();
+        for line in printed.lines() {
+            let (size, expected): (u64, Vec<(u64, String)>) = serde_json::from_str(line).unwrap();
+            let stack = allocations[&size];
+            assert_eq!(modules(stack), expected, "{python}: {size}");
+            let plain = dictionary.plain_stack(stack);
+            assert_eq!(dictionary.stack(plain), dictionary.stack(stack));
+            assert_eq!(*plain_stacks.entry(dictionary.stack(stack)).or_insert(plain), plain);
+        }
+        // The script ends with 3,000 modules of one class.
+        assert_eq!(modules(allocations[&ONE_OF_MANY]), [(0, "Many".into())]);
+        let called: BTreeSet<_> = dictionary.stack_ids().flat_map(modules).collect();
+        assert_eq!(called.iter().filter(|(_, class)| class == "Many").count(), 1024 + 1);
     }
 }
 

@@ -2,15 +2,19 @@
 
 use crate::Define;
 use crate::merge::Merged;
+use crate::module_calls::ModuleCalls;
 use crate::native::{Module, Site};
-use crate::python::Line;
+use crate::python::{CalledModule, Line};
 use gpumemtrace_capture::definition::{self, Frame, Stack};
-use gpumemtrace_capture::{Definition, FrameId, ModuleId, NameId, StackId};
+use gpumemtrace_capture::{Definition, FrameId, ModuleCallId, ModuleId, NameId, StackId};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Longer names are cut, which keeps every definition small.
 const LONGEST_NAME: usize = 8 << 10;
+const MOST_STACKS_IN_MODULES: usize = 1 << 18;
+const TOO_MANY_MODULES: &str =
+    "The program called too many different modules: the later ones are not recorded.";
 
 /// Every method gives `None`, and uses up no number, if a definition could not be recorded.
 #[derive(Default)]
@@ -23,6 +27,9 @@ pub struct Interner {
     branches: FxHashMap<(StackId, usize, FrameId), StackId>,
     /// What each stack adds to its base, outermost first.
     own_frames: Vec<Box<[FrameId]>>,
+    depths: FxHashMap<StackId, u32>,
+    module_calls: ModuleCalls,
+    stacks_in_modules: FxHashMap<(StackId, ModuleCallId), StackId>,
     notices: Vec<String>,
 }
 
@@ -74,7 +81,45 @@ impl Interner {
         define(&Definition::Stack(Stack { id, base, shared: shared as u32, frames }))
             .then_some(())?;
         self.own_frames.push(ids[shared..].into());
+        self.depths.insert(id, ids.len() as u32);
         self.branches.insert(branch, id);
+        Some(id)
+    }
+
+    /// The stack with the frames of `plain` that lies within these modules, innermost first.
+    pub fn in_modules(
+        &mut self,
+        plain: StackId,
+        modules: &[CalledModule],
+        define: Define,
+    ) -> Option<StackId> {
+        let mut call = ModuleCallId::NONE;
+        let is_full =
+            self.module_calls.is_full() || self.stacks_in_modules.len() >= MOST_STACKS_IN_MODULES;
+        for module in modules.iter().rev() {
+            let class = match self.names.get(&*module.class) {
+                Some(&class) => class,
+                None if is_full => break,
+                None => self.name(&module.class, define)?,
+            };
+            call = self.module_calls.call(call, module.address as u64, class, define)?;
+        }
+        if is_full {
+            self.notice(TOO_MANY_MODULES, define)?;
+        }
+        if let Some(&id) = self.stacks_in_modules.get(&(plain, call)) {
+            return Some(id);
+        } else if call == ModuleCallId::NONE
+            || self.stacks_in_modules.len() >= MOST_STACKS_IN_MODULES
+        {
+            return Some(plain);
+        }
+        let (id, shared) = (StackId(self.own_frames.len() as u32 + 1), *self.depths.get(&plain)?);
+        let stack = Stack { id, base: plain, shared, frames: Vec::new() };
+        (define(&Definition::Stack(stack)) && define(&Definition::InModule(id, call)))
+            .then_some(())?;
+        self.own_frames.push(Box::default());
+        self.stacks_in_modules.insert((plain, call), id);
         Some(id)
     }
 
@@ -153,5 +198,27 @@ mod tests {
             assert_eq!(id, *seen.entry(picks).or_insert(next));
         }
         assert!(seen.len() > 300);
+    }
+
+    #[test]
+    fn classes_made_without_end_leave_the_tables_bounded() {
+        let (defined, notices) = (Cell::new(0), Cell::new(0));
+        let define = |definition: &Definition| {
+            let count = if let Definition::Notice(_) = definition { &notices } else { &defined };
+            count.set(count.get() + 1);
+            true
+        };
+        let mut interner = Interner::default();
+        let line = Line { function: "f".into(), file: "a".into(), number: 1 };
+        let plain = interner.stack(&[Merged::Python(&line)], &define).unwrap();
+        let mut call = |number: usize| {
+            let module = CalledModule { address: 64, class: format!("Class{number}") };
+            (interner.in_modules(plain, &[module], &define).unwrap(), defined.get())
+        };
+        let calls: Vec<_> = (0..80_000).map(&mut call).collect();
+        assert_eq!(calls[70_000], (plain, calls[79_999].1));
+        assert_eq!(call(5).0, calls[5].0);
+        assert_ne!(calls[5].0, calls[6].0);
+        assert_eq!(notices.get(), 1);
     }
 }

@@ -5,13 +5,14 @@
 
 mod interner;
 mod merge;
+mod module_calls;
 mod native;
 mod python;
 
 use gpumemtrace_capture::{Definition, NameId, StackId};
 use interner::Interner;
 use native::{Registers, Sites, Unwinder};
-use python::{Interpreter, Waiter};
+use python::{Interpreter, Keys, ModuleCodes, Waiter};
 use rustc_hash::FxHashMap;
 use std::ops::ControlFlow;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -48,7 +49,17 @@ pub struct ThreadStacks {
     interpreter: Option<Interpreter>,
     /// Made once the thread is seen to be in a process that runs Python.
     waiter: Option<Waiter>,
+    module_codes: ModuleCodes,
     known: FxHashMap<u64, StackId>,
+}
+
+impl ThreadStacks {
+    fn remember(&mut self, key: u64, id: StackId) {
+        if self.known.len() >= MOST_KNOWN_STACKS {
+            self.known.clear();
+        }
+        self.known.insert(key, id);
+    }
 }
 
 impl Stacks {
@@ -76,19 +87,19 @@ impl Stacks {
             self.meet_interpreter(thread, &start);
         }
 
-        let mut key = if self.records_native() { path.into() } else { 0 };
-        let mut waits = false;
+        let lines = if self.records_native() { path.into() } else { 0 };
+        let (mut keys, mut waits) = (Keys { lines, modules: 0 }, false);
         if let (Some(interpreter), Some(waiter)) = (&thread.interpreter, &mut thread.waiter) {
-            let own = interpreter.own_key();
-            key = mix(key, own.unwrap_or(0));
+            let own = interpreter.own_keys(&thread.module_codes);
+            keys = keys.then(own.unwrap_or_default());
             waits = own.is_none() || waiter.serves_autograd();
             if waits {
-                key = mix(key, waiter.update(interpreter, thread.unwinder.stack()));
+                keys = keys.then(waiter.update(interpreter, thread.unwinder.stack()));
             }
         }
-        match thread.known.get(&key) {
+        match thread.known.get(&(keys.lines ^ keys.modules)) {
             Some(&id) => id,
-            None => self.learn(thread, &start, key, waits, define),
+            None => self.learn(thread, &start, keys, waits, define).unwrap_or(StackId::NONE),
         }
     }
 
@@ -163,37 +174,58 @@ impl Stacks {
         &self,
         thread: &mut ThreadStacks,
         start: &Registers,
-        key: u64,
+        keys: Keys,
         waits: bool,
         define: Define,
-    ) -> StackId {
-        let id = thread.unwinder.stack().with_room(|| {
-            let mut native = Vec::new();
-            if self.records_native() {
-                thread.unwinder.walk(start, &self.sites, |frame| {
-                    native.push(frame);
-                    ControlFlow::Continue(())
-                });
-            }
-            let python =
-                thread.interpreter.as_ref().map(Interpreter::own_calls).unwrap_or_default();
+    ) -> Option<StackId> {
+        thread.unwinder.stack().with_room(|| {
+            let plain = match thread.known.get(&keys.lines) {
+                Some(&id) => id,
+                None => self.learn_frames(thread, start, waits, define)?,
+            };
+            thread.remember(keys.lines, plain);
+            let own = thread.interpreter.map(|python| python.own_modules(&thread.module_codes));
+            let mut modules = own.unwrap_or_default();
             let waiter = thread.waiter.as_ref().filter(|_| waits);
-            let frames = merge::merge(&native, &python, waiter.map_or(&[], Waiter::lines));
-
-            let unreadable = self.sites.python.get().and_then(|found| found.as_ref().err());
-            let unreadable = unreadable.filter(|_| self.mode != StackMode::Native);
-            let mut interner = lock(&self.interner);
-            for notice in [unreadable.map(String::as_str), waiter.and_then(Waiter::notice)] {
-                notice.map_or(Some(()), |notice| interner.notice(notice, define))?;
+            modules.extend_from_slice(waiter.map_or(&[], Waiter::modules));
+            if modules.is_empty() && keys.modules == 0 {
+                return Some(plain);
             }
-            interner.stack(&frames, define)
-        });
-        let Some(id) = id else { return StackId::NONE };
-        if thread.known.len() >= MOST_KNOWN_STACKS {
-            thread.known.clear();
+            let id = lock(&self.interner).in_modules(plain, &modules, define)?;
+            // Keys that were made before a module's call was recognised leave that module out.
+            if keys.modules != 0 {
+                thread.remember(keys.lines ^ keys.modules, id);
+            }
+            Some(id)
+        })
+    }
+
+    fn learn_frames(
+        &self,
+        thread: &mut ThreadStacks,
+        start: &Registers,
+        waits: bool,
+        define: Define,
+    ) -> Option<StackId> {
+        let mut native = Vec::new();
+        if self.records_native() {
+            thread.unwinder.walk(start, &self.sites, |frame| {
+                native.push(frame);
+                ControlFlow::Continue(())
+            });
         }
-        thread.known.insert(key, id);
-        id
+        let python = thread.interpreter.as_ref().map(Interpreter::own_calls).unwrap_or_default();
+        thread.interpreter.inspect(|python| python.find_module_codes(&mut thread.module_codes));
+        let waiter = thread.waiter.as_ref().filter(|_| waits);
+        let frames = merge::merge(&native, &python, waiter.map_or(&[], Waiter::lines));
+
+        let unreadable = self.sites.python.get().and_then(|found| found.as_ref().err());
+        let unreadable = unreadable.filter(|_| self.mode != StackMode::Native);
+        let mut interner = lock(&self.interner);
+        for notice in [unreadable.map(String::as_str), waiter.and_then(Waiter::notice)] {
+            notice.map_or(Some(()), |notice| interner.notice(notice, define))?;
+        }
+        interner.stack(&frames, define)
     }
 }
 

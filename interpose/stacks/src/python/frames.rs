@@ -3,6 +3,7 @@
 use super::layout::{self, Format, Layout};
 use super::lines::line_delta;
 use super::memory::Memory;
+use super::modules::ModuleCodes;
 use crate::mix;
 use gpumemtrace_capture::MAX_STACK_DEPTH;
 use std::hash::Hasher;
@@ -31,8 +32,34 @@ pub struct RawFrame {
     pub previous: usize,
     pub is_shim: bool,
     is_generator: bool,
-    code: usize,
+    pub code: usize,
     position: usize,
+}
+
+impl RawFrame {
+    /// A hash of the frame's instruction, given its [`Reader::code_key`].
+    #[inline(always)]
+    pub fn place(&self, code: u64) -> u64 {
+        mix(code, self.position as u64)
+    }
+}
+
+/// Hashes of a Python stack.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Keys {
+    /// Changes whenever any line would.
+    pub lines: u64,
+    /// Of the modules being called; 0 if there are none.
+    pub modules: u64,
+}
+
+impl Keys {
+    #[inline]
+    pub fn then(self, outer: Self) -> Self {
+        let modules =
+            if outer.modules == 0 { self.modules } else { mix(self.modules, outer.modules) };
+        Self { lines: mix(self.lines, outer.lines), modules }
+    }
 }
 
 pub struct Reader<'a, M> {
@@ -80,30 +107,35 @@ impl<M: Memory> Reader<'_, M> {
         std::iter::successors(first, |frame| self.frame(frame.previous)).take(MOST_FRAMES).collect()
     }
 
-    /// A hash that changes whenever any line of the stack would.
+    /// `None` if there are only shims: from 3.15 a thread that runs no Python code has one.
     #[inline]
-    pub fn key(&mut self, top: usize) -> Option<u64> {
-        let (mut key, mut address) = (0, top);
+    pub fn keys(&mut self, top: usize, module_codes: &ModuleCodes) -> Option<Keys> {
+        let (mut keys, mut address) = (Keys::default(), top);
         for _ in 0..MOST_FRAMES {
             let frame = self.frame(address)?;
-            key = mix(key, self.frame_key(&frame)?);
+            if !frame.is_shim {
+                let code = self.code_key(&frame)?;
+                keys.lines = mix(keys.lines, frame.place(code));
+                if module_codes.contains(code) {
+                    keys.modules = mix(keys.modules, self.module_key(&frame).unwrap_or(0));
+                }
+            }
             address = frame.previous;
             if address == 0 {
                 break;
             }
         }
-        Some(key)
+        (keys.lines != 0).then_some(keys)
     }
 
     /// The address of a code object is not enough, for a new one often takes an old one's place.
     #[inline(always)]
-    pub fn frame_key(&mut self, frame: &RawFrame) -> Option<u64> {
+    pub fn code_key(&mut self, frame: &RawFrame) -> Option<u64> {
         if frame.is_shim {
             return Some(0);
         }
         let version = self.layout.version.map_or(Some(0), |at| self.memory.int(frame.code + at))?;
-        let code = if version == 0 { self.content_key(frame.code)? } else { version as u64 };
-        Some(mix(code, frame.position as u64))
+        if version == 0 { self.content_key(frame.code) } else { Some(version as u64) }
     }
 
     #[inline]
@@ -147,7 +179,7 @@ impl<M: Memory> Reader<'_, M> {
     /// `None` for the frames that Python's own tracebacks leave out.
     pub fn line(&mut self, frame: &RawFrame) -> Option<Line> {
         let (layout, code) = (self.layout, frame.code);
-        if frame.is_shim || !self.is_code(code)? {
+        if frame.is_shim || !self.has_type(code, b"code\0")? {
             return None;
         }
         let offset = match layout.format {
@@ -169,13 +201,13 @@ impl<M: Memory> Reader<'_, M> {
         })
     }
 
-    fn is_code(&mut self, object: usize) -> Option<bool> {
+    pub fn has_type(&mut self, object: usize, expected: &[u8]) -> Option<bool> {
         let kind = self.memory.pointer(object + layout::OBJECT_TYPE)?;
         let name = self.memory.pointer(kind + layout::TYPE_NAME)?;
-        Some((name..).zip(*b"code\0").all(|(at, byte)| self.memory.array(at) == Some([byte])))
+        Some((name..).zip(expected).all(|(at, &byte)| self.memory.array(at) == Some([byte])))
     }
 
-    fn string(&mut self, field: usize) -> Option<String> {
+    pub fn string(&mut self, field: usize) -> Option<String> {
         let string = self.memory.pointer(field)?;
         let (bytes, width) = self.characters(string)?;
         if width == 1 && bytes.is_ascii() {

@@ -3,6 +3,10 @@
 // These are the same in every supported version.
 pub const OBJECT_TYPE: usize = 8;
 pub const TYPE_NAME: usize = 24;
+pub const TYPE_FLAGS: usize = 168;
+pub const HEAP_TYPE: usize = 1 << 9;
+pub const TYPE_VERSION: usize = 384;
+pub const CELL_CONTENT: usize = 16;
 pub const LENGTH: usize = 16;
 pub const BYTES_DATA: usize = 32;
 pub const CACHED_HASH: usize = 24;
@@ -33,6 +37,16 @@ pub enum Anchors {
     Shims,
 }
 
+/// Up to 3.10 an argument that becomes a cell moves past the locals. These are in a code object.
+#[derive(Clone, Copy)]
+pub struct MovedArguments {
+    /// The number of locals.
+    pub locals: usize,
+    /// The cells' names, and the argument that each came from.
+    pub names: usize,
+    pub arguments: usize,
+}
+
 pub struct Layout {
     /// In the interpreter's state, where that is on the heap and may be freed.
     pub first_thread: Option<usize>,
@@ -44,7 +58,10 @@ pub struct Layout {
     pub previous: usize,
     pub code: usize,
     pub position: usize,
+    pub locals: usize,
     // In a code object.
+    pub argument_count: usize,
+    pub moved_arguments: Option<MovedArguments>,
     pub file: usize,
     pub name: usize,
     pub first_line: usize,
@@ -64,6 +81,9 @@ const V9: Layout = Layout {
     previous: 24,
     code: 32,
     position: 104,
+    locals: 360,
+    argument_count: 16,
+    moved_arguments: Some(MovedArguments { locals: 28, names: 88, arguments: 96 }),
     file: 104,
     name: 112,
     first_line: 40,
@@ -77,6 +97,7 @@ const V9: Layout = Layout {
 const V10: Layout = Layout {
     anchors: Anchors::Records { first: 48, previous: 8, is_entry: None },
     position: 96,
+    locals: 352,
     format: Format::Ranges,
     ..V9
 };
@@ -88,6 +109,9 @@ const V11: Layout = Layout {
     anchors: Anchors::Records { first: 56, previous: 16, is_entry: Some(68) },
     previous: 48,
     position: 56,
+    locals: 72,
+    argument_count: 56,
+    moved_arguments: None,
     file: 112,
     name: 120,
     first_line: 72,
@@ -101,6 +125,7 @@ const V12: Layout = Layout {
     anchors: Anchors::Shims,
     previous: 8,
     code: 0,
+    argument_count: 52,
     first_line: 68,
     version: Some(92),
     format: Format::Locations { bytecode: 192, first_traceable: 176, owner: 70 },
@@ -116,11 +141,15 @@ const V13: Layout = Layout {
     ..V12
 };
 
-const V14: Layout =
-    Layout { format: Format::Locations { bytecode: 208, first_traceable: 192, owner: 74 }, ..V13 };
+const V14: Layout = Layout {
+    locals: 80,
+    format: Format::Locations { bytecode: 208, first_traceable: 192, owner: 74 },
+    ..V13
+};
 
 impl Layout {
+    /// 3.15 moved none of these.
     pub fn of(minor_version: usize) -> Option<&'static Self> {
-        [&V9, &V10, &V11, &V12, &V13, &V14].get(minor_version.checked_sub(9)?).copied()
+        [&V9, &V10, &V11, &V12, &V13, &V14, &V14].get(minor_version.checked_sub(9)?).copied()
     }
 }

@@ -4,9 +4,11 @@ mod frames;
 mod layout;
 mod lines;
 mod memory;
+mod modules;
 mod waiter;
 
-pub use frames::Line;
+pub use frames::{Keys, Line};
+pub use modules::{CalledModule, ModuleCodes};
 pub use waiter::{AutogradEngine, Waiter};
 
 use crate::native::{Exports, is_loaded};
@@ -69,7 +71,7 @@ impl Interpreter {
         Some(supported().ok_or_else(|| {
             format!(
                 "Stacks have native frames only: Python {number}{build} is not supported. \
-                 Python frames need a standard build of CPython 3.9 to 3.14."
+                 Python frames need a standard build of CPython 3.9 to 3.15."
             )
         }))
     }
@@ -102,16 +104,30 @@ impl Interpreter {
     #[inline]
     fn own_memory() -> Own {
         // SAFETY: it is used only for this thread's frames. They cannot change while the thread is
-        // in here, and they keep their code objects alive.
+        // in here, and they keep their code objects and arguments alive.
         unsafe { Own::new() }
     }
 
-    /// A hash of this thread's Python stack, if it has one.
-    #[inline]
-    pub fn own_key(&self) -> Option<u64> {
+    /// Reads from this thread's top frame, if it has one.
+    #[inline(always)]
+    fn read_own<T>(&self, read: impl FnOnce(&mut Reader<Own>, usize) -> T) -> Option<T> {
         let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
         let top = reader.top_frame(self.own_word(self.layout.current)?)?;
-        reader.key(top)
+        Some(read(&mut reader, top))
+    }
+
+    #[inline]
+    pub fn own_keys(&self, module_codes: &ModuleCodes) -> Option<Keys> {
+        self.read_own(|reader, top| reader.keys(top, module_codes))?
+    }
+
+    pub fn find_module_codes(&self, codes: &mut ModuleCodes) {
+        self.read_own(|reader, top| reader.find_module_codes(top, codes));
+    }
+
+    /// The modules that this thread is calling, innermost first.
+    pub fn own_modules(&self, codes: &ModuleCodes) -> Vec<CalledModule> {
+        self.read_own(|reader, top| reader.called_modules(top, codes)).unwrap_or_default()
     }
 
     /// This thread's Python stack, innermost first.

@@ -5,10 +5,10 @@
 //! threads spend only a small share of their time asking.
 
 use super::Interpreter;
-use super::frames::{Line, Reader};
+use super::frames::{Keys, Line, Reader};
 use super::layout::NEXT_THREAD;
 use super::memory::{Checked, Memory};
-use crate::mix;
+use super::modules::{CalledModule, ModuleCodes};
 use crate::native::{Exports, ThreadStack};
 use rustc_hash::FxHashMap;
 use std::ffi::c_int;
@@ -86,8 +86,10 @@ pub struct Waiter {
     pass: Option<c_int>,
     /// No look is due before this moment.
     rested: Instant,
-    key: u64,
+    keys: Keys,
     lines: Vec<Line>,
+    modules: Vec<CalledModule>,
+    module_codes: ModuleCodes,
     memory: Checked,
     /// The top frames of the threads that may be the one.
     candidates: Vec<usize>,
@@ -100,8 +102,10 @@ impl Waiter {
             engine,
             pass: None,
             rested: fully_rested(Instant::now()),
-            key: 0,
+            keys: Keys::default(),
             lines: Vec::new(),
+            modules: Vec::new(),
+            module_codes: ModuleCodes::default(),
             memory: Checked::default(),
             candidates: Vec::new(),
             activities: FxHashMap::default(),
@@ -119,6 +123,10 @@ impl Waiter {
         &self.lines
     }
 
+    pub fn modules(&self) -> &[CalledModule] {
+        &self.modules
+    }
+
     pub fn notice(&self) -> Option<&str> {
         self.memory.is_refused.then_some(
             "Stacks of worker threads lack the waiting Python line: \
@@ -126,15 +134,15 @@ impl Waiter {
         )
     }
 
-    /// Brings the waiting lines up to date, and returns a hash of them.
+    /// Brings the waiting lines up to date, and returns their hashes.
     #[inline]
-    pub fn update(&mut self, interpreter: &Interpreter, stack: ThreadStack) -> u64 {
+    pub fn update(&mut self, interpreter: &Interpreter, stack: ThreadStack) -> Keys {
         // Between tasks, a worker only frees what the last one left.
         let pass = self.engine.and_then(AutogradEngine::pass).or(self.pass);
         if pass.is_none() || pass != self.pass {
             self.look_if_due(interpreter, stack, pass);
         }
-        self.key ^ u64::from(self.memory.is_refused)
+        Keys { lines: self.keys.lines ^ u64::from(self.memory.is_refused), ..self.keys }
     }
 
     fn look_if_due(&mut self, interpreter: &Interpreter, stack: ThreadStack, pass: Option<c_int>) {
@@ -143,8 +151,9 @@ impl Waiter {
             return;
         }
         if stack.with_room(|| self.look(interpreter).or_else(|| self.look(interpreter))).is_none() {
-            self.key = 0;
+            self.keys = Keys::default();
             self.lines.clear();
+            self.modules.clear();
         }
         self.pass = pass;
         let cost = now.elapsed().min(LONGEST_LOOK);
@@ -153,8 +162,8 @@ impl Waiter {
 
     /// `None` if there is no such thread, or if it moved while it was read.
     fn look(&mut self, interpreter: &Interpreter) -> Option<()> {
-        let key = self.choose(interpreter)?;
-        if key != self.key {
+        let mut keys = self.choose(interpreter)?;
+        if keys != self.keys {
             let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
             let stacks = self.candidates.iter().map(|&top| -> Vec<Line> {
                 reader.frames(top).iter().filter_map(|frame| reader.line(frame)).collect()
@@ -167,16 +176,22 @@ impl Waiter {
                 common.truncate(common.iter().zip(&other).take_while(|(a, b)| a == b).count());
                 common
             })?;
-            if self.choose(interpreter)? != key {
+            let mut modules = Vec::new();
+            if let [top] = self.candidates[..] {
+                reader.find_module_codes(top, &mut self.module_codes);
+                modules = reader.called_modules(top, &self.module_codes);
+                keys = self.candidate_keys(interpreter)?;
+            }
+            if self.choose(interpreter)? != keys {
                 return None;
             }
-            (self.key, self.lines) = (key, lines);
+            (self.keys, self.lines, self.modules) = (keys, lines, modules);
         }
         Some(())
     }
 
-    /// Fills `candidates` from a fresh reading, and returns a hash of their stacks.
-    fn choose(&mut self, interpreter: &Interpreter) -> Option<u64> {
+    /// Fills `candidates` from a fresh reading, and returns the hashes of their stacks.
+    fn choose(&mut self, interpreter: &Interpreter) -> Option<Keys> {
         let layout = interpreter.layout;
         let main = interpreter.is_running().then(|| (interpreter.main_interpreter)());
         let main = main.filter(|&main| main != 0)?;
@@ -207,9 +222,15 @@ impl Waiter {
             }
             state = next;
         }
-        let mut reader = Reader { layout, memory: &mut self.memory };
+        self.candidate_keys(interpreter)
+    }
+
+    fn candidate_keys(&mut self, interpreter: &Interpreter) -> Option<Keys> {
+        let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
         self.candidates.first()?;
-        self.candidates.iter().try_fold(0, |key, &top| Some(mix(key, reader.key(top)?)))
+        self.candidates.iter().try_fold(Keys::default(), |keys, &top| {
+            Some(keys.then(reader.keys(top, &self.module_codes)?))
+        })
     }
 
     /// A thread's top frame, and what it is doing there.
@@ -218,7 +239,7 @@ impl Waiter {
         let current = reader.memory.pointer(state + reader.layout.current)?;
         let top = reader.top_frame(current)?;
         let frame = reader.frame(top)?;
-        let place = reader.frame_key(&frame)?;
+        let place = frame.place(reader.code_key(&frame)?);
         if self.activities.len() >= MOST_KNOWN_PLACES {
             self.activities.clear();
         }

@@ -1,0 +1,130 @@
+//! Reads which `torch.nn.Module` a frame is calling.
+
+use super::frames::{RawFrame, Reader};
+use super::layout;
+use super::memory::Memory;
+use crate::mix;
+
+/// Every call goes through this, compiled or not, from PyTorch 2.1.
+const OUTER_CALL: &str = "_wrapped_call_impl";
+const INNER_CALL: &str = "_call_impl";
+const FILE: &str = "nn/modules/module.py";
+/// Only `torch.compile` makes more than two, by rewriting them.
+const MOST_CODES: usize = 16;
+const LONGEST_CLASS_NAME: usize = 128;
+
+/// The keys of the code objects whose first argument is the module being called.
+#[derive(Default)]
+pub struct ModuleCodes {
+    count: usize,
+    keys: [u64; MOST_CODES],
+}
+
+impl ModuleCodes {
+    #[inline(always)]
+    pub fn contains(&self, code: u64) -> bool {
+        self.keys.iter().take(self.count).any(|&key| key == code)
+    }
+
+    fn insert(&mut self, code: u64) {
+        if self.count < MOST_CODES && !self.contains(code) {
+            self.keys[self.count] = code;
+            self.count += 1;
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct CalledModule {
+    pub address: usize,
+    pub class: String,
+}
+
+impl<M: Memory> Reader<'_, M> {
+    /// Adds the module calls among a stack's frames to `codes`.
+    pub fn find_module_codes(&mut self, top: usize, codes: &mut ModuleCodes) {
+        let mut is_wrapped = false;
+        for frame in self.frames(top).iter().rev().filter(|frame| !frame.is_shim) {
+            let name = self.string(frame.code + self.layout.name).unwrap_or_default();
+            let is_call = name == OUTER_CALL || (name == INNER_CALL && !is_wrapped);
+            is_wrapped = name == OUTER_CALL;
+            if is_call
+                && self.string(frame.code + self.layout.file).is_some_and(|it| it.ends_with(FILE))
+                && self.memory.int(frame.code + self.layout.argument_count) > Some(0)
+                && let Some(code) = self.code_key(frame)
+            {
+                codes.insert(code);
+            }
+        }
+    }
+
+    /// Innermost first.
+    pub fn called_modules(&mut self, top: usize, codes: &ModuleCodes) -> Vec<CalledModule> {
+        let mut modules = Vec::new();
+        for frame in self.frames(top) {
+            if self.code_key(&frame).is_some_and(|code| codes.contains(code))
+                && let Some((address, class)) = self.module(&frame)
+                && let Some(class) = self.class_name(class)
+            {
+                modules.push(CalledModule { address, class });
+            }
+        }
+        modules.dedup();
+        modules
+    }
+
+    /// A class that takes the address of another has a version of its own.
+    #[inline(always)]
+    pub fn module_key(&mut self, frame: &RawFrame) -> Option<u64> {
+        let (module, class) = self.module(frame)?;
+        let version = self.memory.int(class + layout::TYPE_VERSION)? as u64;
+        Some(mix(module as u64, class as u64 ^ version << 40))
+    }
+
+    /// The frame's first argument and its class.
+    #[inline(always)]
+    fn module(&mut self, frame: &RawFrame) -> Option<(usize, usize)> {
+        // From 3.14 the low bits are tags.
+        let first = self.memory.pointer(frame.address + self.layout.locals)? & !7;
+        self.python_object(first).or_else(|| {
+            let content = self.in_cell(frame, first)?;
+            self.python_object(content)
+        })
+    }
+
+    /// An object and its class, if that was made by a `class` statement.
+    #[inline(always)]
+    fn python_object(&mut self, object: usize) -> Option<(usize, usize)> {
+        let class = (object != 0).then(|| self.memory.pointer(object + layout::OBJECT_TYPE))??;
+        let flags = self.memory.word(class + layout::TYPE_FLAGS)?;
+        (flags & layout::HEAP_TYPE != 0).then_some((object, class))
+    }
+
+    /// An argument that an inner function uses is kept in a cell.
+    #[cold]
+    fn in_cell(&mut self, frame: &RawFrame, first: usize) -> Option<usize> {
+        let cell = match self.layout.moved_arguments {
+            Some(moved) if first == 0 => {
+                let arguments = self.memory.pointer(frame.code + moved.arguments)?;
+                let names = self.memory.pointer(frame.code + moved.names)?;
+                let cells =
+                    (arguments != 0).then(|| self.memory.word(names + layout::LENGTH))??;
+                let index = (0..cells.min(256))
+                    .find(|at| self.memory.word(arguments + 8 * at) == Some(0))?;
+                let locals = u16::try_from(self.memory.int(frame.code + moved.locals)?).ok()?;
+                let slot = usize::from(locals) + index;
+                self.memory.pointer(frame.address + self.layout.locals + 8 * slot)?
+            }
+            _ => first,
+        };
+        (cell != 0 && self.has_type(cell, b"cell\0")?).then_some(())?;
+        self.memory.pointer(cell + layout::CELL_CONTENT)
+    }
+
+    fn class_name(&mut self, class: usize) -> Option<String> {
+        let name = self.memory.pointer(class + layout::TYPE_NAME)?;
+        let bytes = (name..).map_while(|at| self.memory.array(at).filter(|&[byte]| byte != 0));
+        let bytes: Vec<u8> = bytes.take(LONGEST_CLASS_NAME).flatten().collect();
+        Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
