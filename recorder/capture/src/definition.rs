@@ -1,5 +1,6 @@
 //! What events refer to by number: the process, its devices, threads, names and stacks.
 
+use crate::ModuleCall;
 use serde::{Deserialize, Serialize};
 
 macro_rules! ids {
@@ -26,6 +27,8 @@ ids! {
     NameId,
     /// An executable or shared library.
     ModuleId,
+    /// A call of one of PyTorch's modules.
+    ModuleCallId,
     /// A thread of the traced process.
     ThreadId,
     /// One lifetime of a CUDA context: a reset starts a new one.
@@ -48,6 +51,9 @@ pub enum Definition {
     CoverageGap(String),
     /// Something that the reader of a report should know about the recording.
     Notice(String),
+    ModuleCall(ModuleCall),
+    /// The innermost module call of a stack, which has just the frames of its base.
+    InModule(StackId, ModuleCallId),
 }
 
 /// `gpumemtrace run` sets this to a value of its own, by which it knows the traces of its job.

@@ -1,5 +1,6 @@
 //! A trace's definitions, indexed by their numbers.
 
+use crate::ModuleCall;
 use crate::definition::*;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
@@ -20,6 +21,8 @@ pub struct Dictionary {
     names: FxHashMap<NameId, String>,
     frames: FxHashMap<FrameId, Frame>,
     stacks: FxHashMap<StackId, Stack>,
+    module_calls: FxHashMap<ModuleCallId, ModuleCall>,
+    in_modules: FxHashMap<StackId, ModuleCallId>,
 }
 
 impl Dictionary {
@@ -41,6 +44,8 @@ impl Dictionary {
             Definition::Stack(stack) => _ = self.stacks.insert(stack.id, stack),
             Definition::CoverageGap(name) => push_once(&mut self.coverage_gaps, name),
             Definition::Notice(text) => push_once(&mut self.notices, text),
+            Definition::ModuleCall(call) => _ = self.module_calls.insert(call.id, call),
+            Definition::InModule(stack, call) => _ = self.in_modules.insert(stack, call),
         }
     }
 
@@ -60,6 +65,20 @@ impl Dictionary {
     /// Every stack that is defined, in no particular order.
     pub fn stack_ids(&self) -> impl Iterator<Item = StackId> + '_ {
         self.stacks.keys().copied()
+    }
+
+    /// The calls of PyTorch's modules that a stack lies within, innermost first.
+    pub fn module_calls(&self, id: StackId) -> impl Iterator<Item = ModuleCall> + '_ {
+        let call = |id: &ModuleCallId| self.module_calls.get(id).copied();
+        std::iter::successors(self.in_modules.get(&id).and_then(call), move |inner| {
+            call(&inner.outer).filter(|outer| outer.id < inner.id)
+        })
+    }
+
+    /// The one number of all the stacks that have these frames, whichever modules they lie within.
+    pub fn plain_stack(&self, id: StackId) -> StackId {
+        let stack = self.in_modules.get(&id).and_then(|_| self.stacks.get(&id));
+        stack.map_or(id, |stack| stack.base)
     }
 
     /// The frames of a stack, innermost first. Frames shared with a lost stack are left out.

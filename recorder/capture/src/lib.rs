@@ -11,15 +11,19 @@ pub mod format;
 pub mod identity;
 mod kinds;
 pub mod ledger;
+mod module_call;
 mod raw;
 pub mod record;
 pub mod ring;
 mod values;
 pub mod writer;
 
-pub use definition::{ContextId, Definition, FrameId, ModuleId, NameId, StackId, ThreadId};
+pub use definition::{
+    ContextId, Definition, FrameId, ModuleCallId, ModuleId, NameId, StackId, ThreadId,
+};
 pub use dictionary::{Dictionary, MAX_STACK_DEPTH, without_numbers};
 pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
 pub use kinds::*;
+pub use module_call::ModuleCall;
 pub use raw::RawEvent;
 pub use values::{Bytes, parse_choice, parse_duration, parse_size};

@@ -143,7 +143,7 @@ fn check_python(checks: &mut Checks) {
     let [major, minor, no_gil, torch] = answer.split_whitespace().collect::<Vec<_>>()[..] else {
         return checks.note("Python", false, "there is none on PATH to check");
     };
-    let known = major == "3" && minor.parse().is_ok_and(|minor: u32| (9..=14).contains(&minor));
+    let known = major == "3" && minor.parse().is_ok_and(|minor: u32| (9..=15).contains(&minor));
     match (known, no_gil) {
         (true, "0") => {
             checks.note("Python", true, format!("{major}.{minor}: stacks show its lines"))
@@ -152,7 +152,7 @@ fn check_python(checks: &mut Checks) {
             "Python",
             false,
             format!(
-                "{major}.{minor}: native frames only; lines need CPython 3.9 to 3.14 with the GIL"
+                "{major}.{minor}: native frames only; lines need CPython 3.9 to 3.15 with the GIL"
             ),
         ),
     }
