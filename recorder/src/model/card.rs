@@ -1,8 +1,9 @@
 //! The whole card accounted for: the driver's figure, split into what holds it.
 
-use super::gauges::DeviceGauge;
 use super::site::by_stack;
-use super::{Model, Owner, Segment, State, total};
+use super::{Model, Owner, Segment, State};
+use crate::index::gauges::DeviceGauge;
+use crate::total;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{OverheadCause, Whose};
 use std::collections::BTreeMap;

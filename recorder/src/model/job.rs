@@ -1,7 +1,6 @@
 //! A job: the traces of several processes, read in parallel and merged by physical GPU.
 
-use super::{BUDGET_BYTES, Model, Progress, Site, pass};
-use crate::analysis::ContextRecord;
+use super::{BUDGET_BYTES, ContextRecord, Model, Progress, Site};
 use crate::{Error, Problem, input};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -49,8 +48,7 @@ impl Job {
         let files = input::find(paths)?;
         let read = |path: &Path| {
             let trace = input::open(path)?;
-            progress.expect(trace.positions().end - trace.positions().start);
-            let model = pass::run(trace, BUDGET_BYTES / files.len(), progress);
+            let model = Model::build_within(trace, BUDGET_BYTES / files.len(), progress);
             model.ok_or_else(|| Problem::Refused("cancelled".to_owned()).at(path))
         };
         let (mut processes, mut unreadable) = (Vec::new(), Vec::new());
@@ -92,22 +90,6 @@ impl Job {
     /// The sites of every process at its own peak, largest first.
     pub fn top_sites(&self) -> Vec<Site> {
         Site::merge(in_parallel(&self.processes, Model::top_sites).into_iter().flatten())
-    }
-
-    /// The process to look at first: the first to fail for good, or else one that died, or else
-    /// the one that leaked or used the most.
-    pub fn focus(&self) -> usize {
-        let concern = |&index: &usize| {
-            let model = &self.processes[index];
-            let failed = model.fatal_failure().map(|failure| {
-                let time = model.failures()[failure].event.time;
-                std::cmp::Reverse(model.process().started_unix_ns.saturating_add(time))
-            });
-            let died = model.death().map(|death| death.host_was_full);
-            let grew = model.growth.iter().map(|leak| leak.site.bytes).max();
-            (failed, died, grew, model.ledger().peak().bytes, std::cmp::Reverse(index))
-        };
-        (0..self.processes.len()).max_by_key(concern).unwrap_or(0)
     }
 
     /// The GPUs by host and UUID, since each process numbers them in its own way.
@@ -161,12 +143,6 @@ impl Job {
         ranks.sort_by_key(peak);
         let (highest, median) = (*ranks.last()?, ranks[(ranks.len() - 1) / 2]);
         (peak(&highest) - peak(&median) > peak(&median) / 10).then_some((highest, median))
-    }
-}
-
-impl Model {
-    pub(crate) fn most_held(&self, device: u8) -> u64 {
-        self.end.gauges.device(device).map_or(0, |gauge| gauge.most_held)
     }
 }
 

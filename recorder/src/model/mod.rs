@@ -10,56 +10,52 @@
 //! | one moment | [`Model::snapshot`], with its [`Card`] and [`DeviceMemory::fragmentation`] |
 //! | events, and playing on | [`Model::cursor`] |
 //! | blocks by line or call path | [`Sites::group`], [`Sites::call_tree`], [`difference`] |
-//! | failures | [`Model::failures`], [`Model::verdict`], [`Model::death`] |
-//! | leaks and iterations | [`Model::leaks`], [`Model::steps`], [`Model::bad_frees`] |
+//! | failures and iterations | [`Model::failures`], [`Model::steps`] |
 //! | named phases and marks | [`Model::phases`] |
-//! | copies, and what wastes time | [`Model::transfers`], [`Job::findings`] |
 //! | physical GPUs | [`Job::gpus`] |
 
 mod call_tree;
+mod calls;
 mod card;
-mod cursor;
 mod difference;
 mod fragmentation;
-mod gauges;
 mod job;
-mod parts;
-mod pass;
-mod pool_use;
-mod progress;
+mod layers;
 pub(crate) mod purpose;
 mod record;
 pub(crate) mod site;
-pub(crate) mod slots;
 mod snapshot;
-mod timeline;
+pub(crate) mod steps;
 
+pub use crate::index::calls::{ContextRecord, Tallied, Tally};
+pub use crate::index::cursor::{Cursor, Moment, State};
+pub use crate::index::failures::Failure;
+pub use crate::index::gauges::HostSample;
+pub use crate::index::pool_use::PoolUse;
+pub use crate::index::progress::Progress;
+pub use crate::index::timeline::{Column, Span, Timeline};
 pub use call_tree::{CallNode, CallTree, TreeShape};
 pub use card::{Card, Share, overhead_names};
-pub use cursor::{Cursor, Moment, State};
 pub use difference::{Change, difference, follow_edits};
 pub use fragmentation::{Fragmentation, Pin};
-pub use gauges::HostSample;
 pub use job::{Gpu, Job, Tenant};
-pub use pool_use::PoolUse;
-pub use progress::Progress;
+pub use layers::{Grouping, Layer};
 pub use purpose::Purpose;
 pub use record::Record;
 pub use site::{Origin, Site, Sites};
 pub use snapshot::{DeviceMemory, Hole, Owner, Segment, Snapshot};
-pub use timeline::{Column, Grouping, Layer, Span, Timeline};
+pub use steps::Steps;
 
-use crate::analysis::calls::CallLog;
-use crate::analysis::failures::FailureLog;
-use crate::analysis::{Failure, Leak, Steps, Verdict};
+use crate::index::Index;
 use crate::phases::Phases;
 use crate::symbols::Symbols;
+use crate::total;
 use crate::trace::{Ended, Trace};
-use crate::transfers::{TransferLog, Transfers};
-use cursor::Checkpoints;
+use elsa::sync::FrozenMap;
 use gpumemtrace_capture::definition::Process;
 use gpumemtrace_capture::ledger::Ledger;
 use gpumemtrace_capture::{MemoryKind, ThreadId};
+use std::any::{Any, TypeId};
 use std::sync::OnceLock;
 
 /// What all the models of a job may keep for seeking and for their timelines.
@@ -69,29 +65,35 @@ const BUDGET_BYTES: usize = 256 << 20;
 pub struct Model {
     trace: Trace,
     sites: Sites,
-    slots: slots::Slots,
-    devices: Vec<u8>,
+    pub(crate) index: Index,
     /// The process went on as another program, in another trace.
     was_replaced: bool,
-    pub(crate) end: State,
-    checkpoints: Checkpoints,
-    timeline: Timeline,
-    steps: Option<Steps>,
-    pub(crate) step_starts: OnceLock<Vec<(u64, u64)>>,
-    pub(crate) growth: Vec<Leak>,
-    failures: FailureLog,
-    verdicts: Vec<OnceLock<Verdict>>,
-    pub(crate) calls: CallLog,
-    phases: Phases,
-    pub(crate) transfer_log: TransferLog,
-    pub(crate) transfers: OnceLock<Transfers>,
+    derived: FrozenMap<(TypeId, usize), Box<dyn Any + Send + Sync>>,
 }
 
 impl Model {
     /// Reads the trace once. `None` if that was cancelled.
     pub fn build(trace: Trace, progress: &Progress) -> Option<Self> {
+        Self::build_within(trace, BUDGET_BYTES, progress)
+    }
+
+    fn build_within(trace: Trace, budget: usize, progress: &Progress) -> Option<Self> {
         progress.expect(trace.positions().end - trace.positions().start);
-        pass::run(trace, BUDGET_BYTES, progress)
+        let sites = Sites::new(Symbols::new(trace.dictionary().clone()));
+        let index = Index::build(&trace, sites.symbols(), budget, progress)?;
+        Some(Self { trace, sites, index, was_replaced: false, derived: FrozenMap::new() })
+    }
+
+    /// A result that is worked out on first use and kept with the model, under its type and `key`.
+    /// This lets a later stage remember its answers without the model knowing of them.
+    pub(crate) fn derived<T: Any + Send + Sync>(
+        &self,
+        key: usize,
+        compute: impl FnOnce() -> T,
+    ) -> &T {
+        let empty = || Box::new(OnceLock::<T>::new()) as Box<dyn Any + Send + Sync>;
+        let cell = self.derived.insert_with((TypeId::of::<T>(), key), empty);
+        cell.downcast_ref::<OnceLock<T>>().expect("the key has the type").get_or_init(compute)
     }
 
     pub fn trace(&self) -> &Trace {
@@ -130,62 +132,58 @@ impl Model {
 
     /// The ledger after the last event, with the run's totals and its peak.
     pub fn ledger(&self) -> &Ledger {
-        &self.end.ledger
+        &self.index.end.ledger
     }
 
     /// The ordinals of the devices that the process used.
     pub fn devices(&self) -> &[u8] {
-        &self.devices
+        &self.index.devices
     }
 
     /// The size of one device, or of all that the process used, if it is known.
     pub fn capacity(&self, device: Option<u8>) -> Option<u64> {
         let size = |device: &u8| {
-            let sampled = self.end.gauges.device(*device).and_then(|gauge| gauge.sample);
+            let sampled = self.index.end.gauges.device(*device).and_then(|gauge| gauge.sample);
             let named = self.trace.dictionary().devices.get(device).map(|it| it.total_bytes);
             sampled.map(|sample| sample.total).into_iter().chain(named).find(|&total| total > 0)
         };
-        let chosen = self.devices.iter().filter(|it| device.is_none_or(|device| device == **it));
+        let chosen =
+            self.index.devices.iter().filter(|it| device.is_none_or(|device| device == **it));
         Some(total(chosen.map(size).collect::<Option<Vec<u64>>>()?)).filter(|&bytes| bytes > 0)
     }
 
     /// A cursor at `moment`, or at the nearest one that the trace has.
     pub fn cursor(&self, moment: Moment) -> Cursor<'_> {
-        self.checkpoints.seek(&self.trace, moment)
+        self.index.checkpoints.seek(&self.trace, moment)
     }
 
     /// The whole run, or what the size cap has left of it: before that there is only
     /// [`Ledger::coarse_timeline`]. Its span is in events if the trace has no times.
     pub fn timeline(&self) -> &Timeline {
-        &self.timeline
+        &self.index.timeline
     }
 
     pub fn phases(&self) -> &Phases {
-        &self.phases
+        &self.index.phases
     }
 
     /// The phases that were open after `position` events, as in `epoch 3 > eval`.
     pub fn phase_at(&self, position: u64) -> Option<String> {
-        self.phases.path_at(position, self.trace.dictionary())
-    }
-
-    /// The program's main loop, if it has one.
-    pub fn steps(&self) -> Option<&Steps> {
-        self.steps.as_ref()
+        self.index.phases.path_at(position, self.trace.dictionary())
     }
 
     /// When the most device memory was in use. For a program with none, the most managed memory.
     pub fn peak(&self) -> Moment {
         match self.ledger().peak() {
             peak if peak.bytes > 0 => Moment::Position(peak.position),
-            _ => Moment::Position(self.calls.managed_peak),
+            _ => Moment::Position(self.index.calls.managed_peak),
         }
     }
 
     /// The moment at which to account for the cards, and what to call it: the peak, or else the
     /// moment at which the driver had taken the most for itself, if that is more.
     pub fn fullest_moment(&self) -> (Moment, &'static str) {
-        let (position, own) = self.calls.overhead_peak;
+        let (position, own) = self.index.calls.overhead_peak;
         let at_peak = || self.cursor(self.peak()).gauges().own();
         if self.peak_was_dropped() {
             (Moment::Position(u64::MAX), "the end")
@@ -226,18 +224,18 @@ impl Model {
 
     /// Who held managed memory when there was the most of it.
     pub fn managed_sites(&self) -> Vec<Site> {
-        let cursor = self.cursor(Moment::Position(self.calls.managed_peak));
+        let cursor = self.cursor(Moment::Position(self.index.calls.managed_peak));
         self.sites.group(cursor.ledger().blocks().filter(|it| it.kind == MemoryKind::Managed))
     }
 
     /// The out-of-memory failures, in order. Of very many, the first and the latest.
     pub fn failures(&self) -> &[Failure] {
-        &self.failures.failures
+        &self.index.failures.failures
     }
 
     /// How many failures [`failures`](Self::failures) leaves out.
     pub fn omitted_failures(&self) -> u64 {
-        self.failures.omitted
+        self.index.failures.omitted
     }
 
     /// The index of the last failure that was not retried with success.
@@ -245,13 +243,24 @@ impl Model {
         self.failures().iter().rposition(|failure| !failure.recovered)
     }
 
-    /// Why the failure with this index happened. The first call for each one seeks to it.
-    pub fn verdict(&self, failure: usize) -> &Verdict {
-        self.verdicts[failure].get_or_init(|| Verdict::new(self, &self.failures()[failure]))
+    /// The device to look at first: the one that ran out, or else the one that held the most.
+    pub fn main_device(&self) -> u8 {
+        let failed = self.fatal_failure().map(|index| self.failures()[index].event.device);
+        let devices = self.devices().iter().copied().rev();
+        failed.or_else(|| devices.max_by_key(|&device| self.most_held(device))).unwrap_or(0)
     }
-}
 
-/// A sum that a damaged trace cannot overflow.
-pub(crate) fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
-    sizes.into_iter().fold(0, u64::saturating_add)
+    /// The last measurement of the host's memory.
+    pub fn host_memory(&self) -> Option<HostSample> {
+        self.index.end.gauges.host
+    }
+
+    /// As of the pool's last sample. Empty if the pool was off, or served nothing.
+    pub fn pool_use(&self) -> Vec<PoolUse> {
+        self.index.end.gauges.pools.0.values().filter(|it| it.allocations > 0).copied().collect()
+    }
+
+    pub(crate) fn most_held(&self, device: u8) -> u64 {
+        self.index.end.gauges.device(device).map_or(0, |gauge| gauge.most_held)
+    }
 }

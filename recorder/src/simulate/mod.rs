@@ -11,8 +11,7 @@ mod workload;
 use gpumemtrace_pool::{Backing, PAGE};
 use serde::Serialize;
 
-use crate::analysis::Failure;
-use crate::model::Model;
+use crate::model::{Failure, Model};
 use crate::trace::Trace;
 use policy::Policy;
 use workload::{Step, Workload};

@@ -1,7 +1,7 @@
 //! Figures that `doctor --calibrate` measured, kept for each model of card in the user's cache.
 
 use super::fit::{Figure, Fit, Source};
-use super::route::Route;
+use crate::index::transfers::route::Route;
 use crate::model::Model;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;

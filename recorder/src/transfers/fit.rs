@@ -1,9 +1,9 @@
 //! The model of a copy: time = latency + bytes / bandwidth, for each kind.
 
 use super::calibration::Calibration;
-use super::copies::CopyLog;
-use super::route::{Route, SMALL};
-use super::tally::SizeClass;
+use crate::index::transfers::copies::CopyLog;
+use crate::index::transfers::route::{Route, SMALL};
+use crate::index::transfers::tally::SizeClass;
 use gpumemtrace_capture::{Direction, HostMemory};
 use serde::Serialize;
 use std::collections::BTreeMap;

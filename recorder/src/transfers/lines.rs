@@ -1,9 +1,9 @@
 //! Joins the stacks that blame the same line, and prices their copies.
 
-use super::copies::CopyLog;
 use super::fit::{Fits, SHORTEST_CALL};
-use super::route::{Route, Traffic};
-use super::tally::Patterns;
+use crate::index::transfers::copies::CopyLog;
+use crate::index::transfers::route::{Route, Traffic};
+use crate::index::transfers::tally::Patterns;
 use crate::model::{Origin, Sites};
 use gpumemtrace_capture::StackId;
 use std::collections::BTreeMap;

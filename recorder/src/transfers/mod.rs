@@ -1,29 +1,20 @@
 //! Time spent moving memory: the profile of copies, models fitted to them, managed ranges, and
 //! the findings that these give. docs/transfers.md has the rules.
 
-mod allocations;
 mod calibration;
-mod copies;
 mod findings;
 mod fit;
 mod lines;
-mod log;
-mod managed;
-mod paging;
 mod rhythm;
-mod route;
-mod series;
-mod tally;
 
+pub use crate::index::transfers::copies::TrafficTimeline;
+pub use crate::index::transfers::managed::{ManagedRange, Request};
+pub use crate::index::transfers::paging::Counters;
+pub use crate::index::transfers::route::{Route, Traffic};
 pub use calibration::Calibration;
-pub use copies::TrafficTimeline;
 pub use findings::{Finding, FindingKind, Saving};
 pub use fit::{Figure, Fit, Source};
-pub(crate) use log::TransferLog;
-pub use managed::{ManagedRange, Request};
-pub use paging::Counters;
 pub use rhythm::{Outlier, OutlierKind, StepCopy, StepPattern};
-pub use route::{Route, Traffic};
 
 use crate::model::{Job, Model, Origin};
 use fit::Fits;
@@ -65,7 +56,7 @@ pub struct CopySite {
 
 impl Transfers {
     fn new(model: &Model) -> Self {
-        let (log, copies) = (&model.transfer_log, &model.transfer_log.copies);
+        let (log, copies) = (&model.index.transfers, &model.index.transfers.copies);
         let fits = Fits::new(copies, card_name(model));
         let lines = lines::lines(copies, &fits, model.sites());
         let (mut total, mut routes) = (Traffic::default(), BTreeMap::<_, Traffic>::new());
@@ -108,7 +99,7 @@ impl Transfers {
 impl Model {
     /// The first call resolves the stacks that copy, and reads the card's calibration.
     pub fn transfers(&self) -> &Transfers {
-        self.transfers.get_or_init(|| Transfers::new(self))
+        self.derived(0, || Transfers::new(self))
     }
 }
 
@@ -128,4 +119,11 @@ fn card_name(model: &Model) -> &str {
     let devices = &model.trace().dictionary().devices;
     let used = model.devices().first().and_then(|device| devices.get(device));
     used.or(devices.values().next()).map_or("", |device| &device.name)
+}
+
+impl Request {
+    /// Whether `GPUMEMTRACE_MANAGED=prefetch` made it, ahead of a launch.
+    pub fn is_ours(&self, model: &Model) -> bool {
+        model.trace().dictionary().api(self.api).is_some_and(|name| name.starts_with("cuLaunch"))
+    }
 }

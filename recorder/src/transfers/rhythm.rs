@@ -1,11 +1,11 @@
 //! The copies that repeat in each step, and the copies and steps that stand out.
 
-use super::copies::CopyLog;
 use super::lines::Line;
-use super::route::Route;
-use super::series::{Series, Value};
-use super::tally::Tally;
-use crate::analysis::Steps;
+use crate::index::transfers::copies::CopyLog;
+use crate::index::transfers::route::Route;
+use crate::index::transfers::series::{Series, Value};
+use crate::index::transfers::tally::Tally;
+use crate::model::Steps;
 use crate::words::duration;
 use gpumemtrace_capture::{Bytes, StackId};
 use std::fmt;

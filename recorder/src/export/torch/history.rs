@@ -3,8 +3,8 @@
 //! The viewer plays the history backwards from the final segments, and needs every block to lie in
 //! a segment. So an allocation straight from the driver is a segment that one block fills.
 
-use crate::analysis::Failure;
 use crate::export::changes::{Change, Changes};
+use crate::model::Failure;
 use crate::model::Model;
 use crate::trace::Replay;
 use gpumemtrace_capture::ledger::{Block, Ledger};

@@ -3,10 +3,10 @@
 use super::FindingKind::{self, *};
 use super::advice::{advice, speaks_torch};
 use super::{Finding, Saving};
+use crate::index::transfers::tally::SECTOR;
 use crate::model::Model;
 use crate::transfers::fit::Fits;
 use crate::transfers::lines::Line;
-use crate::transfers::tally::SECTOR;
 use crate::words::{count, duration, rate};
 use gpumemtrace_capture::{Bytes, Direction};
 
@@ -24,7 +24,7 @@ struct Judge<'a> {
 }
 
 pub(super) fn find(model: &Model, lines: &[Line], fits: &Fits) -> Vec<Finding> {
-    let log = &model.transfer_log.copies;
+    let log = &model.index.transfers.copies;
     let waits = lines.iter().filter_map(|it| it.traffic.host_time.checked_sub(it.own_time?));
     let kernel_waits = waits.fold(log.kernel_waits, u64::saturating_add);
     let mut findings = Vec::new();

@@ -3,10 +3,11 @@
 use super::FindingKind::{self, *};
 use super::advice::{advice, speaks_torch};
 use super::{Finding, Saving};
-use crate::model::{Model, Origin, total};
-use crate::transfers::allocations::Turnover;
+use crate::index::transfers::allocations::Turnover;
+use crate::index::transfers::paging::Placement;
+use crate::model::{Model, Origin};
+use crate::total;
 use crate::transfers::fit::SHORTEST_CALL;
-use crate::transfers::paging::Placement;
 use crate::transfers::{Counters, ManagedRange};
 use crate::words::{count, counted, duration, percent};
 use gpumemtrace_capture::{Bytes, MemoryKind, StackId};
@@ -52,7 +53,7 @@ fn by_line<T>(model: &Model, items: impl Iterator<Item = (StackId, T)>) -> Vec<(
 }
 
 fn churn(model: &Model) -> Vec<Finding> {
-    let mut stacks: Vec<_> = model.transfer_log.allocations.stacks.iter().collect();
+    let mut stacks: Vec<_> = model.index.transfers.allocations.stacks.iter().collect();
     stacks.retain(|(_, turnover)| turnover.avoidable > 0);
     stacks.sort_by_key(|(key, turnover)| (Reverse(turnover.avoidable), **key));
     let lines = by_line(model, stacks.into_iter().map(|(key, it)| (key.0, (key.1, it))));
@@ -80,7 +81,7 @@ fn churn(model: &Model) -> Vec<Finding> {
 }
 
 fn pinned(model: &Model) -> Option<Finding> {
-    let (log, peak) = (&model.transfer_log, model.ledger().totals().pinned.peak_bytes);
+    let (log, peak) = (&model.index.transfers, model.ledger().totals().pinned.peak_bytes);
     if log.host_bytes == 0 || peak <= log.host_bytes / 4 {
         return None;
     }
@@ -102,7 +103,7 @@ fn ranges_where(
     model: &Model,
     test: impl Fn(&ManagedRange) -> bool,
 ) -> impl Iterator<Item = (StackId, Vec<&ManagedRange>, (u64, u64))> {
-    let ranges = model.transfer_log.managed.ended.iter().filter(|range| test(range));
+    let ranges = model.index.transfers.managed.ended.iter().filter(|range| test(range));
     by_line(model, ranges.map(|range| (range.stack, range))).into_iter().map(|(stack, ranges)| {
         let amount = (ranges.len() as u64, total(ranges.iter().map(|range| range.size)));
         (stack, ranges, amount)

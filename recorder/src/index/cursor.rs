@@ -1,0 +1,160 @@
+//! The state at any moment, by way of checkpoints that are kept in memory.
+
+use super::gauges::Gauges;
+use crate::trace::{Replay, Trace};
+use gpumemtrace_capture::Event;
+use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
+
+/// Few enough events to replay in a few milliseconds.
+const FIRST_INTERVAL: u64 = 1 << 16;
+/// A block in a ledger's hash table, with the table's spare room.
+const BYTES_PER_BLOCK: usize = 144;
+const BYTES_PER_LEDGER: usize = 20 << 10;
+
+/// A moment of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    /// After this many events.
+    Position(u64),
+    /// After the last event at or before this many nanoseconds.
+    Time(u64),
+}
+
+/// Everything that is known at one moment.
+#[derive(Clone)]
+pub struct State {
+    pub(crate) ledger: Ledger,
+    pub(crate) gauges: Gauges,
+}
+
+impl State {
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+}
+
+/// A place in a trace that can move forward.
+pub struct Cursor<'a> {
+    replay: Replay<'a>,
+    gauges: Gauges,
+}
+
+impl<'a> Cursor<'a> {
+    pub(crate) fn start(trace: &'a Trace, observer: &mut impl Observer) -> Self {
+        let mut gauges = Gauges::default();
+        Self { replay: Replay::new(trace, &mut Both(&mut gauges, observer)), gauges }
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        self.replay.ledger()
+    }
+
+    pub(crate) fn gauges(&self) -> &Gauges {
+        &self.gauges
+    }
+
+    /// The next event, without moving past it.
+    #[inline]
+    pub fn peek(&mut self, observer: &mut impl Observer) -> Option<&Event> {
+        self.replay.peek(&mut Both(&mut self.gauges, observer))
+    }
+
+    /// Moves past the next event, and returns it with the ledger after it.
+    #[inline]
+    pub fn step(&mut self, observer: &mut impl Observer) -> Option<(&Event, &Ledger)> {
+        let (event, ledger) = self.replay.step(&mut Both(&mut self.gauges, observer))?;
+        self.gauges.event(event, ledger);
+        Some((event, ledger))
+    }
+
+    /// Moves forward to `moment`, if that lies ahead.
+    pub fn advance_to(&mut self, moment: Moment) {
+        match moment {
+            Moment::Position(position) => {
+                while self.ledger().position() < position && self.step(&mut ()).is_some() {}
+            }
+            Moment::Time(time) => {
+                while self.peek(&mut ()).is_some_and(|event| event.time <= time) {
+                    self.step(&mut ());
+                }
+            }
+        }
+    }
+
+    pub fn state(&self) -> State {
+        State { ledger: self.ledger().clone(), gauges: self.gauges.clone() }
+    }
+
+    pub fn into_state(self) -> State {
+        State { ledger: self.replay.into_ledger(), gauges: self.gauges }
+    }
+}
+
+struct Both<'a, A, B>(&'a mut A, &'a mut B);
+
+impl<A: Observer, B: Observer> Observer for Both<'_, A, B> {
+    #[inline]
+    fn born(&mut self, block: &Block) {
+        self.0.born(block);
+        self.1.born(block);
+    }
+
+    #[inline]
+    fn died(&mut self, block: &Block, fate: Fate) {
+        self.0.died(block, fate);
+        self.1.died(block, fate);
+    }
+
+    fn became_segment(&mut self, block: &Block) {
+        self.0.became_segment(block);
+        self.1.became_segment(block);
+    }
+}
+
+/// Evenly spaced states. When they outgrow their budget, every other one goes.
+pub(crate) struct Checkpoints {
+    states: Vec<State>,
+    interval: u64,
+    next: u64,
+    budget: usize,
+    bytes: usize,
+}
+
+impl Checkpoints {
+    pub fn new(start: &Cursor, budget: usize) -> Self {
+        let next = start.ledger().position().saturating_add(FIRST_INTERVAL);
+        Self { states: vec![start.state()], interval: FIRST_INTERVAL, next, budget, bytes: 0 }
+    }
+
+    #[inline]
+    pub fn offer(&mut self, cursor: &Cursor) {
+        if cursor.ledger().position() >= self.next {
+            self.keep(cursor.state());
+        }
+    }
+
+    #[cold]
+    fn keep(&mut self, state: State) {
+        let weight = |it: &State| BYTES_PER_LEDGER + it.ledger.blocks().len() * BYTES_PER_BLOCK;
+        let position = state.ledger.position();
+        self.bytes += weight(&state);
+        self.states.push(state);
+        if self.bytes > self.budget {
+            self.states = std::mem::take(&mut self.states).into_iter().step_by(2).collect();
+            self.bytes = self.states[1..].iter().map(weight).sum();
+            self.interval = self.interval.saturating_mul(2);
+        }
+        self.next = position.saturating_add(self.interval);
+    }
+
+    pub fn seek<'a>(&self, trace: &'a Trace, moment: Moment) -> Cursor<'a> {
+        let after = self.states.partition_point(|state| match moment {
+            Moment::Position(position) => state.ledger.position() <= position,
+            Moment::Time(time) => state.ledger.time() <= time,
+        });
+        let State { ledger, gauges } = self.states[after.saturating_sub(1)].clone();
+        let mut cursor = Cursor { replay: Replay::resume(trace, ledger), gauges };
+        cursor.advance_to(moment);
+        cursor
+    }
+}

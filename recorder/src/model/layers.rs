@@ -1,0 +1,114 @@
+//! Timelines of any stretch, and their split into layers.
+
+use super::site::by_stack;
+use super::{Column, Model, Moment, Progress, Purpose, Span, Timeline};
+use crate::index::slots::Slots;
+use crate::index::timeline::TimelineBuilder;
+use gpumemtrace_capture::StackId;
+use gpumemtrace_capture::ledger::{Block, Observer};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+/// How to split the memory in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grouping {
+    /// Tensors by their [`Purpose`], and direct allocations.
+    Category,
+    Library,
+    Site,
+}
+
+/// One band of a stacked chart.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layer {
+    pub label: String,
+    /// One for each column.
+    pub bytes: Vec<u64>,
+}
+
+impl Model {
+    /// A timeline of any span and of one device or all, by replay. `None` if cancelled.
+    pub fn timeline_of(
+        &self,
+        span: Span,
+        columns: usize,
+        device: Option<u8>,
+        progress: &Progress,
+    ) -> Option<Timeline> {
+        let mut cursor = self.cursor(match span {
+            Span::Time(Range { start: 0, .. }) => Moment::Position(0),
+            Span::Time(Range { start, .. }) => Moment::Time(start - 1),
+            Span::Events(Range { start, .. }) => Moment::Position(start),
+        });
+        let mut builder = TimelineBuilder::new(self.index.slots, span, columns, device, usize::MAX);
+        cursor.ledger().blocks().for_each(|block| builder.born(block));
+        builder.begin(&cursor);
+        let mut meter = progress.meter();
+        while let Some(time) = cursor.peek(&mut builder).map(|event| event.time) {
+            if !builder.before(time, &cursor) {
+                break;
+            }
+            cursor.step(&mut builder);
+            builder.after(&cursor);
+            meter.tick()?;
+        }
+        Some(builder.finish(&cursor))
+    }
+
+    /// Splits a timeline's memory in use into at most `limit` layers, the largest first. The last
+    /// is called `other` if it holds the rest.
+    pub fn layers(&self, timeline: &Timeline, grouping: Grouping, limit: usize) -> Vec<Layer> {
+        let width = timeline.columns.len();
+        let mut layers: Vec<Layer> = Vec::new();
+        let mut by_label = FxHashMap::default();
+        let mut by_slot = FxHashMap::default();
+        for (x, column) in timeline.columns.iter().enumerate() {
+            for &(slot, bytes) in column.parts.iter() {
+                let index = *by_slot.entry(slot).or_insert_with(|| {
+                    let label = self.label(Slots::meaning(slot as usize), grouping);
+                    *by_label.entry(label).or_insert_with_key(|label| {
+                        layers.push(Layer { label: label.clone(), bytes: vec![0; width] });
+                        layers.len() - 1
+                    })
+                });
+                layers[index].bytes[x] = layers[index].bytes[x].saturating_add(bytes);
+            }
+        }
+        layers.sort_by_cached_key(|layer| std::cmp::Reverse(layer.bytes.iter().copied().max()));
+        let rest = |layers: &[Layer]| -> Vec<u64> {
+            let left = |(x, column): (usize, &Column)| {
+                layers.iter().fold(column.in_use, |left, layer| left.saturating_sub(layer.bytes[x]))
+            };
+            timeline.columns.iter().enumerate().map(left).collect()
+        };
+        if layers.len() > limit || rest(&layers).iter().any(|&bytes| bytes > 0) {
+            layers.truncate(limit.saturating_sub(1));
+            layers.push(Layer { label: "other".to_owned(), bytes: rest(&layers) });
+        }
+        layers
+    }
+
+    /// The bytes of `blocks`, by the labels that [`Model::layers`] gives.
+    pub fn parts<'a>(
+        &self,
+        blocks: impl IntoIterator<Item = &'a Block>,
+        grouping: Grouping,
+    ) -> FxHashMap<String, u64> {
+        let mut parts: FxHashMap<String, u64> = FxHashMap::default();
+        for (stack, (bytes, _)) in by_stack(blocks) {
+            let sum = parts.entry(self.label(stack, grouping)).or_default();
+            *sum = sum.saturating_add(bytes);
+        }
+        parts
+    }
+
+    fn label(&self, (stack, is_tensor): (StackId, bool), grouping: Grouping) -> String {
+        match (grouping, is_tensor) {
+            (Grouping::Site, _) => self.sites.origin(stack, is_tensor).to_string(),
+            (Grouping::Category, true) => Purpose::label(self.sites.purpose(stack)).to_owned(),
+            (Grouping::Category, false) => "direct allocations".to_owned(),
+            (Grouping::Library, true) => format!("{} tensors", self.framework()),
+            (Grouping::Library, false) => self.sites.library_name(stack).to_string(),
+        }
+    }
+}
