@@ -1,23 +1,24 @@
 //! The later stages' answers as methods of [`Model`] and [`Job`], with the types that they return.
 
 pub use crate::diagnosis::{
-    BadFree, Cause, Culprit, Death, Leak, LeakKind, Mistake, Outlook, Room, Sample, Suppressions,
-    Topic, Verdict,
+    BadFree, Cause, Culprit, Leak, LeakKind, Mistake, Outlook, Room, Sample, Suppressions, Topic,
 };
 pub use crate::model::{ContextRecord, Failure, Steps, Tallied, Tally};
+pub use crate::wording::{Death, Verdict};
 
-use crate::diagnosis::growth;
+use crate::diagnosis::{self, BadEnd, growth};
 use crate::model::{Job, Model};
+use crate::wording;
 
 impl Model {
     /// Why the failure with this index happened. The first call for each one seeks to it.
     pub fn verdict(&self, failure: usize) -> &Verdict {
-        self.derived(failure, || Verdict::new(self, failure))
+        Verdict::of(self, failure)
     }
 
     /// What grows, then what is freed late, then what is unfreed at exit; the largest first.
     pub fn leaks(&self) -> Vec<Leak> {
-        growth::leaks(self)
+        diagnosis::leaks(self).to_vec()
     }
 
     /// When what grows on a device will have filled it. `None` if nothing grows there, if the
@@ -25,22 +26,22 @@ impl Model {
     pub fn outlook(&self, device: u8) -> Option<Outlook> {
         growth::outlook(self, device)
     }
+
+    /// `None` if the process exited with 0, still runs, or is a worker that its parent dismissed.
+    pub fn death(&self) -> Option<Death> {
+        BadEnd::of(self).as_ref().map(Death::of)
+    }
+
+    /// What a reader should know of the recording: its own notices, and the pools it cannot open.
+    pub fn notices(&self) -> Vec<String> {
+        wording::notices(self)
+    }
 }
 
 impl Job {
     /// The process to look at first: the first to fail for good, or else one that died, or else
     /// the one that leaked or used the most.
     pub fn focus(&self) -> usize {
-        let concern = |&index: &usize| {
-            let model = &self.processes[index];
-            let failed = model.fatal_failure().map(|failure| {
-                let time = model.failures()[failure].event.time;
-                std::cmp::Reverse(model.process().started_unix_ns.saturating_add(time))
-            });
-            let died = model.death().map(|death| death.host_was_full);
-            let grew = growth::at_end(model).iter().map(|leak| leak.site.bytes).max();
-            (failed, died, grew, model.ledger().peak().bytes, std::cmp::Reverse(index))
-        };
-        (0..self.processes.len()).max_by_key(concern).unwrap_or(0)
+        diagnosis::focus(&self.processes)
     }
 }

@@ -10,6 +10,7 @@ pub mod cache;
 pub mod diagnosis;
 mod error;
 pub mod export;
+mod frameworks;
 mod import;
 mod index;
 pub mod input;
@@ -19,6 +20,7 @@ pub mod simulate;
 pub mod symbols;
 pub mod trace;
 pub mod transfers;
+pub mod wording;
 pub mod words;
 
 pub use error::{Error, Problem};

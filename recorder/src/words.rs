@@ -19,6 +19,12 @@ pub fn counted(number: u64, noun: &str) -> String {
     format!("{} {noun}{ending}", count(number))
 }
 
+/// With its first letter in upper case.
+pub fn capitalised(text: &str) -> String {
+    let mut characters = text.chars();
+    characters.next().into_iter().flat_map(char::to_uppercase).chain(characters).collect()
+}
+
 /// A change in bytes: `+1.50 GiB`, `-200 MiB` or `0 B`.
 pub fn signed(bytes: i128) -> String {
     let sign = ["-", "", "+"][(bytes.signum() + 1) as usize];

@@ -54,6 +54,7 @@ pub enum Definition {
     ModuleCall(ModuleCall),
     /// The innermost module call of a stack, which has just the frames of its base.
     InModule(StackId, ModuleCallId),
+    Allocator(crate::Allocator),
 }
 
 /// `gpumemtrace run` sets this to a value of its own, by which it knows the traces of its job.

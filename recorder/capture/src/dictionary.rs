@@ -2,8 +2,10 @@
 
 use crate::ModuleCall;
 use crate::definition::*;
+use crate::{Allocator, AllocatorId};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 /// The most frames that a stack has. Deeper stacks keep their innermost frames.
 pub const MAX_STACK_DEPTH: usize = 1024;
@@ -18,6 +20,7 @@ pub struct Dictionary {
     pub coverage_gaps: Vec<String>,
     pub notices: Vec<String>,
     apis: Vec<String>,
+    allocators: BTreeMap<AllocatorId, Allocator>,
     names: FxHashMap<NameId, String>,
     frames: FxHashMap<FrameId, Frame>,
     stacks: FxHashMap<StackId, Stack>,
@@ -42,6 +45,7 @@ impl Dictionary {
             Definition::Name(id, name) => _ = self.names.insert(id, name),
             Definition::Frame(id, frame) => _ = self.frames.insert(id, frame),
             Definition::Stack(stack) => _ = self.stacks.insert(stack.id, stack),
+            Definition::Allocator(allocator) => _ = self.allocators.insert(allocator.id, allocator),
             Definition::CoverageGap(name) => push_once(&mut self.coverage_gaps, name),
             Definition::Notice(text) => push_once(&mut self.notices, text),
             Definition::ModuleCall(call) => _ = self.module_calls.insert(call.id, call),
@@ -52,6 +56,13 @@ impl Dictionary {
     /// The name of an entry point, such as `cuMemAlloc_v2`.
     pub fn api(&self, api: u16) -> Option<&str> {
         self.apis.get(usize::from(api)).map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    /// `None` for the driver itself.
+    pub fn allocator(&self, id: AllocatorId) -> Option<&Allocator> {
+        static PREDEFINED: LazyLock<Vec<Allocator>> =
+            LazyLock::new(|| Allocator::predefined().collect());
+        self.allocators.get(&id).or_else(|| PREDEFINED.iter().find(|it| it.id == id))
     }
 
     pub fn name(&self, id: NameId) -> Option<&str> {

@@ -76,7 +76,7 @@ macro_rules! operations {
 operations! {
     Alloc = 1 {
         kind: MemoryKind as Trait,
-        flags: AllocFlags as Trait,
+        flags: AllocFlags as WideTrait,
         address: u64 as Address,
         size: u64 as Number,
     },

@@ -41,11 +41,11 @@ macro_rules! enumerations {
 }
 
 macro_rules! flag_sets {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$flag_doc:meta])* $flag:ident = $bit:literal,)* })*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $bits:ty { $($(#[$flag_doc:meta])* $flag:ident = $bit:literal,)* })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(transparent)]
-        pub struct $name(u8);
+        pub struct $name(pub(crate) $bits);
 
         impl $name {
             pub const NONE: Self = Self(0);
@@ -76,7 +76,7 @@ macro_rules! flag_sets {
             }
 
             fn from_word(word: u64) -> Option<Self> {
-                Some(Self(word as u8))
+                Some(Self(word as $bits))
             }
         }
     )*};
@@ -170,9 +170,9 @@ enumerations! {
 }
 
 flag_sets! {
-    /// Circumstances of an allocation.
-    AllocFlags {
-        /// PyTorch's allocator made this driver call.
+    /// Circumstances of an allocation. The upper byte is its [allocator](Self::allocator).
+    AllocFlags: u16 {
+        /// PyTorch's allocator made this driver call. Readers ask for the allocator instead.
         TORCH = 0,
         /// A stream capture was open in the process.
         IN_CAPTURE = 1,
@@ -184,12 +184,12 @@ flag_sets! {
         SEGMENT = 4,
         /// A tensor whose free waits for another stream. Only PyTorch's snapshots show this.
         PENDING_FREE = 5,
-        /// A tensor from CuPy's pool, not PyTorch's.
+        /// A tensor from CuPy's pool. Readers ask for the allocator instead.
         CUPY = 6,
     }
 
     /// Circumstances of a copy.
-    CopyFlags {
+    CopyFlags: u8 {
         ASYNC = 0,
         /// Added to a graph, not run.
         CAPTURED = 1,

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod allocator;
 pub mod definition;
 mod dictionary;
 mod event;
@@ -18,6 +19,7 @@ pub mod ring;
 mod values;
 pub mod writer;
 
+pub use allocator::{Allocator, AllocatorId};
 pub use definition::{
     ContextId, Definition, FrameId, ModuleCallId, ModuleId, NameId, StackId, ThreadId,
 };

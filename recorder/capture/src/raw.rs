@@ -80,9 +80,23 @@ fields! {
 pub(crate) enum Storage {
     /// One byte of the shape.
     Trait,
+    /// Two bytes of the shape.
+    WideTrait,
     Number,
     /// A number that is stored as its distance from the previous address.
     Address,
+}
+
+impl Storage {
+    /// The bytes that a field takes of the shape's traits, and their mask.
+    #[inline(always)]
+    fn in_traits(self) -> Option<(usize, u64)> {
+        match self {
+            Self::Trait => Some((1, 0xff)),
+            Self::WideTrait => Some((2, 0xffff)),
+            Self::Number | Self::Address => None,
+        }
+    }
 }
 
 /// Walks a raw event's fields in the order of their declaration.
@@ -95,9 +109,9 @@ pub(crate) struct FieldCursor {
 impl FieldCursor {
     #[inline(always)]
     pub fn put(&mut self, raw: &mut RawEvent, storage: Storage, word: u64) {
-        if storage == Storage::Trait {
-            raw.shape.traits |= (word & 0xff) << (8 * self.traits);
-            self.traits += 1;
+        if let Some((bytes, mask)) = storage.in_traits() {
+            raw.shape.traits |= (word & mask) << (8 * self.traits);
+            self.traits += bytes;
         } else {
             raw.values[self.values] = word;
             raw.shape.address_mask |= u8::from(storage == Storage::Address) << self.values;
@@ -109,9 +123,9 @@ impl FieldCursor {
     /// A field that an older writer did not have reads as 0.
     #[inline(always)]
     pub fn take(&mut self, raw: &RawEvent, storage: Storage) -> u64 {
-        if storage == Storage::Trait {
-            self.traits += 1;
-            (raw.shape.traits >> (8 * (self.traits - 1))) & 0xff
+        if let Some((bytes, mask)) = storage.in_traits() {
+            self.traits += bytes;
+            (raw.shape.traits >> (8 * (self.traits - bytes))) & mask
         } else {
             self.values += 1;
             raw.values[self.values - 1]

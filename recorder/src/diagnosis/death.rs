@@ -2,87 +2,68 @@
 
 use crate::model::Model;
 use crate::trace::Ended;
-use crate::words::percent;
-use gpumemtrace_capture::Bytes;
+use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::format::Ending;
 
-#[derive(Clone, Debug)]
-pub struct Death {
-    /// Such as `was killed by SIGKILL`.
-    pub how: String,
-    /// Whether the last sample of the host's memory was close to a limit.
+/// The host is sampled four times a second, so a kill comes before a sample shows it quite full.
+const FULL_HOST_PERCENT: u64 = 90;
+
+#[derive(Clone, Copy, Debug)]
+pub struct BadEnd {
+    /// `None` if it stopped with no record of how.
+    pub ending: Option<Ending>,
+    /// Whether it may have been killed, and the last sample was close to a limit.
     pub host_was_full: bool,
-    /// What that sample and the signal suggest, as sentences.
-    pub evidence: Vec<String>,
+    pub host: Option<HostPressure>,
 }
 
-impl Model {
-    /// `None` if the process exited with 0 or still runs.
-    pub fn death(&self) -> Option<Death> {
-        let ending = self.trace().ending();
-        let how = match (self.ended(), ending) {
-            (_, Some(Ending::Exited(status @ 1..))) => format!("exited with status {status}"),
-            (_, Some(Ending::Signalled(signal))) => {
-                format!("was killed by {}", signal_name(signal))
-            }
-            (Ended::Abrupt, _) => "ended abruptly".to_owned(),
-            _ => return None,
-        };
-        let host = self.host_memory().unwrap_or_default();
-        let machine_used = host.machine_total.saturating_sub(host.machine_available);
-        let is_near = |used: u64, limit: u64| limit > 0 && used >= limit - limit / 10;
-        // A cgroup's figure includes file cache, which gives way, so the resident size must count too.
-        let cgroup_used = host.cgroup_used.max(host.resident);
-        let cgroup_full = is_near(cgroup_used, host.cgroup_limit);
-        let machine_full = is_near(machine_used, host.machine_total);
-        let may_be_killed = matches!(ending, None | Some(Ending::Signalled(9)));
+/// The last sample of the host's memory, against the limit that was nearest.
+#[derive(Clone, Copy, Debug)]
+pub struct HostPressure {
+    pub resident: u64,
+    pub used: u64,
+    /// 0 if unknown.
+    pub limit: u64,
+    pub is_cgroup: bool,
+}
 
-        let mut evidence = Vec::new();
-        if host.resident > 0 {
-            let (used, limit, whose) = match host.cgroup_limit {
-                limit @ 1.. if cgroup_full || !machine_full => (cgroup_used, limit, "its cgroup"),
-                _ => (machine_used, host.machine_total, "the machine"),
-            };
-            let mut text = format!("It last had {} of host memory resident", Bytes(host.resident));
-            if limit > 0 {
-                let share = percent(used, limit);
-                text += &format!("; {whose} used {} of {} ({share})", Bytes(used), Bytes(limit));
-            }
-            evidence.push(text + ".");
+impl BadEnd {
+    /// `None` if the process exited with 0, still runs, or is a worker that its parent dismissed.
+    pub fn of(model: &Model) -> Option<Self> {
+        let ending = model.trace().ending();
+        let is_bad = matches!(ending, Some(Ending::Exited(1..) | Ending::Signalled(_)));
+        if !is_bad && model.ended() != Ended::Abrupt {
+            return None;
         }
-        let host_was_full = may_be_killed && (cgroup_full || machine_full);
-        let guess = match ending {
-            _ if host_was_full => {
-                "The host ran out of memory, most likely: look for the kernel's OOM killer in dmesg \
-                 or the scheduler's log, and ask for more memory or use fewer workers."
-            }
-            Some(Ending::Signalled(9 | 15)) => {
-                "Such a signal comes from a user, a scheduler's time limit, or a launcher whose other \
-                 process failed. A sudden rise in host memory can also escape the samples."
-            }
-            None => "The signal is not known: `gpumemtrace run` records it.",
-            _ => "",
+        let sample = model.host_memory().unwrap_or_default();
+        let is_near = |used: u64, limit: u64| limit > 0 && used >= limit / 100 * FULL_HOST_PERCENT;
+        let machine_used = sample.machine_total.saturating_sub(sample.machine_available);
+        // A cgroup's figure includes file cache, which gives way, so the resident size must count too.
+        let cgroup_used = sample.cgroup_used.max(sample.resident);
+        let cgroup_full = is_near(cgroup_used, sample.cgroup_limit);
+        let machine_full = is_near(machine_used, sample.machine_total);
+        let is_cgroup = sample.cgroup_limit > 0 && (cgroup_full || !machine_full);
+        let (used, limit) = match is_cgroup {
+            true => (cgroup_used, sample.cgroup_limit),
+            false => (machine_used, sample.machine_total),
         };
-        evidence.extend(Some(guess.to_owned()).filter(|guess| !guess.is_empty()));
-        Some(Death { how, host_was_full, evidence })
+        let resident = sample.resident;
+        let host = (resident > 0).then_some(HostPressure { resident, used, limit, is_cgroup });
+        let may_be = |signal: i32| ending.is_none_or(|it| it == Ending::Signalled(signal as u8));
+        let host_was_full = may_be(libc::SIGKILL) && (cgroup_full || machine_full);
+        let was_dismissed = may_be(libc::SIGTERM)
+            && !host_was_full
+            && model.fatal_failure().is_none()
+            && (model.parent_went_on() || is_pool_worker(model));
+        (!was_dismissed).then_some(Self { ending, host_was_full, host })
     }
 }
 
-fn signal_name(signal: u8) -> String {
-    let name = match i32::from(signal) {
-        libc::SIGHUP => "SIGHUP",
-        libc::SIGINT => "SIGINT",
-        libc::SIGQUIT => "SIGQUIT",
-        libc::SIGILL => "SIGILL",
-        libc::SIGABRT => "SIGABRT",
-        libc::SIGBUS => "SIGBUS",
-        libc::SIGFPE => "SIGFPE",
-        libc::SIGKILL => "SIGKILL",
-        libc::SIGSEGV => "SIGSEGV",
-        libc::SIGPIPE => "SIGPIPE",
-        libc::SIGTERM => "SIGTERM",
-        libc::SIGXCPU => "SIGXCPU",
-        _ => return format!("signal {signal}"),
-    };
-    name.to_owned()
+/// A `multiprocessing` pool ends its idle workers with SIGTERM.
+fn is_pool_worker(model: &Model) -> bool {
+    let first = model.trace().dictionary().stack_ids().min().unwrap_or(StackId::NONE);
+    model.symbols().python_stack(first).iter().any(|frame| {
+        frame.function.as_deref() == Some("worker")
+            && frame.file.as_deref().is_some_and(|it| it.ends_with("/multiprocessing/pool.py"))
+    })
 }

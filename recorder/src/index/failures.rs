@@ -2,7 +2,7 @@
 
 use super::activity::Activity;
 use crate::symbols::Symbols;
-use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op};
+use gpumemtrace_capture::{AllocatorId, Event, MemoryKind, OUT_OF_MEMORY, Op};
 use std::sync::Arc;
 
 /// A longer list keeps the first few failures and the latest ones.
@@ -14,13 +14,13 @@ const SURVIVAL_ALLOCATIONS: u64 = 200;
 /// One request that did not fit, however many calls it took to find that out.
 #[derive(Clone, Debug)]
 pub struct Failure {
-    /// The failed call, or PyTorch's report of it.
+    /// The failed call, or an allocator's report of it.
     pub event: Event,
     /// How many events came before it.
     pub position: u64,
     /// 0 for a call that names no size, such as a launch.
     pub requested_bytes: u64,
-    /// What PyTorch asked of the driver for it. `None` if it did not ask, as under a cap.
+    /// What the allocator asked of the driver for it. `None` if it did not ask, as under a cap.
     pub driver_bytes: Option<u64>,
     /// The same request, or another from the same place, later succeeded.
     pub recovered: bool,
@@ -28,12 +28,26 @@ pub struct Failure {
     pub(crate) activity: Arc<Activity>,
     stage: Stage,
     later_allocations: u64,
+    attempts: u64,
+    /// Its thread has since made a call from another line of the user's.
+    has_left_line: bool,
+}
+
+/// What became of a failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FailureOutcome {
+    /// The same request, or another from the same place, later succeeded.
+    Retried,
+    /// The program went on without it.
+    Survived,
+    Fatal,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stage {
-    /// The driver refused PyTorch, which now empties its cache and asks again.
-    InsideTorch,
+    /// The driver refused a framework's allocator, which now empties its cache and asks again.
+    InsideAllocator,
     /// The thread has allocated nothing since.
     Fresh,
     Past,
@@ -48,15 +62,43 @@ impl Failure {
         }
     }
 
-    /// Whether the program went on to allocate much more, with or without a retry.
-    pub fn was_survived(&self) -> bool {
-        self.recovered || self.later_allocations >= SURVIVAL_ALLOCATIONS
+    pub fn outcome(&self) -> FailureOutcome {
+        match (self.recovered, self.later_allocations) {
+            (true, _) => FailureOutcome::Retried,
+            (_, SURVIVAL_ALLOCATIONS..) => FailureOutcome::Survived,
+            _ => FailureOutcome::Fatal,
+        }
     }
 
-    /// Whether PyTorch's allocator was asking.
+    /// Whether the program went on to allocate much more, with or without a retry.
+    pub fn was_survived(&self) -> bool {
+        self.outcome() != FailureOutcome::Fatal
+    }
+
+    /// How many requests it stands for, as when cuDNN tries one workspace after another.
+    pub fn attempts(&self) -> u64 {
+        self.attempts
+    }
+
+    /// The allocator that was asked.
+    pub fn allocator(&self) -> AllocatorId {
+        allocator_of(&self.event)
+    }
+
+    /// Whether a framework's allocator was asked, and not the driver.
+    pub fn is_for_tensor(&self) -> bool {
+        self.allocator() != AllocatorId::DRIVER
+    }
+
     pub fn by_torch(&self) -> bool {
-        matches!(self.event.op, Op::Alloc { kind, flags, .. }
-            if kind == MemoryKind::Tensor || flags.contains(AllocFlags::TORCH))
+        self.allocator() == AllocatorId::PYTORCH
+    }
+}
+
+fn allocator_of(event: &Event) -> AllocatorId {
+    match event.op {
+        Op::Alloc { kind, flags, .. } => flags.allocator(kind),
+        _ => AllocatorId::DRIVER,
     }
 }
 
@@ -79,19 +121,19 @@ impl FailureLog {
         activity: impl FnOnce() -> Arc<Activity>,
     ) {
         if event.status == OUT_OF_MEMORY {
-            self.failed(event, position, activity());
+            self.failed(event, position, symbols, activity());
         } else if self.watching && event.status == 0 && event.op.is_call() {
             self.succeeded(event, symbols);
         }
     }
 
     #[cold]
-    fn failed(&mut self, event: &Event, position: u64, activity: Arc<Activity>) {
+    fn failed(&mut self, event: &Event, position: u64, symbols: &Symbols, activity: Arc<Activity>) {
         self.watching = true;
         let (size, is_report, for_segment) = match event.op {
-            Op::Alloc { kind, flags, size, .. } => {
+            Op::Alloc { kind, size, .. } => {
                 let holds_tensors = matches!(kind, MemoryKind::Device | MemoryKind::Physical);
-                let for_segment = holds_tensors && flags.contains(AllocFlags::TORCH);
+                let for_segment = holds_tensors && allocator_of(event) != AllocatorId::DRIVER;
                 (size, kind == MemoryKind::Tensor, for_segment)
             }
             _ => (0, false, false),
@@ -103,29 +145,55 @@ impl FailureLog {
             driver_bytes: for_segment.then_some(size),
             recovered: false,
             later_allocations: 0,
+            attempts: 1,
+            has_left_line: false,
             activity,
-            stage: if for_segment { Stage::InsideTorch } else { Stage::Fresh },
+            stage: if for_segment { Stage::InsideAllocator } else { Stage::Fresh },
         };
-        if matches!(event.op, Op::Alloc { flags, .. } if flags.contains(AllocFlags::CUPY)) {
-            // CuPy asks the driver up to three times before it gives up.
-            let is_attempt = |known: &mut Failure| {
-                (known.stage, known.event.thread, known.kind(), known.requested_bytes)
-                    == (Stage::Fresh, event.thread, Some(MemoryKind::Device), size)
-            };
-            while self.failures.pop_if(is_attempt).is_some() {
-                failure.driver_bytes = Some(size);
-            }
-        }
-        let is_open = |known: &&mut Failure| {
-            known.stage == Stage::InsideTorch && known.event.thread == event.thread
+        let is_open = |known: &Failure| {
+            known.stage == Stage::InsideAllocator && known.event.thread == event.thread
         };
-        match self.failures.iter_mut().rev().find(is_open) {
-            Some(_) if for_segment => {}
+        match self.failures.iter().rposition(is_open) {
+            Some(_) if for_segment => return,
             Some(open) if is_report => {
-                failure.driver_bytes = open.driver_bytes;
-                *open = failure;
+                failure.driver_bytes = self.failures.remove(open).driver_bytes
             }
-            _ => self.push(failure),
+            _ => {}
+        }
+        if is_report {
+            self.absorb_attempts(&mut failure, symbols);
+        }
+        self.push(failure);
+    }
+
+    /// Takes the calls that led up to an allocator's refusal out of the list.
+    fn absorb_attempts(&mut self, failure: &mut Failure, symbols: &Symbols) {
+        let Event { thread, device, stack, .. } = failure.event;
+        let is_nearby =
+            |known: &Failure| (known.event.thread, known.event.device) == (thread, device);
+        // Not every allocator's calls to the driver are marked as its own.
+        let line = symbols.users_place(stack);
+        let is_driver_call = |known: &mut Failure| {
+            is_nearby(known)
+                && known.stage == Stage::Fresh
+                && matches!(known.kind(), Some(MemoryKind::Device | MemoryKind::Physical))
+                && (known.requested_bytes == failure.requested_bytes
+                    || (line.is_some() && symbols.users_place(known.event.stack) == line))
+        };
+        while let Some(call) = self.failures.pop_if(is_driver_call) {
+            failure.driver_bytes = Some(call.requested_bytes);
+        }
+        // A library that catches the error and tries another way is still in the user's one call.
+        let is_attempt = |known: &mut Failure| {
+            is_nearby(known)
+                && known.kind() == Some(MemoryKind::Tensor)
+                && known.outcome() == FailureOutcome::Fatal
+                && !known.has_left_line
+                && line.is_some()
+                && symbols.users_place(known.event.stack) == line
+        };
+        if let Some(earlier) = self.failures.pop_if(is_attempt) {
+            failure.attempts += earlier.attempts;
         }
     }
 
@@ -139,7 +207,11 @@ impl FailureLog {
     }
 
     fn succeeded(&mut self, event: &Event, symbols: &Symbols) {
-        let Op::Alloc { kind, flags, size, .. } = event.op else {
+        if let Some(last) = self.failures.last_mut().filter(|it| !it.has_left_line) {
+            last.has_left_line = last.event.thread == event.thread
+                && symbols.users_place(last.event.stack) != symbols.users_place(event.stack);
+        }
+        let Op::Alloc { kind, size, .. } = event.op else {
             // A launch that works is not recorded, so only other calls can be seen to recover.
             for failure in &mut self.failures {
                 let failed = &failure.event;
@@ -149,15 +221,15 @@ impl FailureLog {
             }
             return;
         };
-        let by_torch = flags.contains(AllocFlags::TORCH);
         for failure in self.failures.iter_mut().filter(|failure| !failure.recovered) {
-            failure.later_allocations += u64::from(failure.stage != Stage::InsideTorch);
+            failure.later_allocations += u64::from(failure.stage != Stage::InsideAllocator);
             let same_thread = failure.event.thread == event.thread;
             let same_kind = failure.kind() == Some(kind);
-            if failure.stage == Stage::InsideTorch {
+            if failure.stage == Stage::InsideAllocator {
                 // With its cache off PyTorch reports no tensors, so a whole segment counts too.
-                let whole =
-                    by_torch && kind == MemoryKind::Device && size == failure.requested_bytes;
+                let whole = allocator_of(event) == failure.allocator()
+                    && kind == MemoryKind::Device
+                    && size == failure.requested_bytes;
                 if same_thread && (kind == MemoryKind::Tensor || whole) {
                     (failure.recovered, failure.stage) = (true, Stage::Past);
                     if kind == MemoryKind::Tensor {

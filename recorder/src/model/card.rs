@@ -5,7 +5,7 @@ use super::{Model, Owner, Segment, State};
 use crate::index::gauges::DeviceGauge;
 use crate::total;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{OverheadCause, Whose};
+use gpumemtrace_capture::{AllocatorId, OverheadCause, Whose};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -16,10 +16,12 @@ pub struct Card {
     pub total: Option<u64>,
     pub free: Option<u64>,
     pub tensors: u64,
-    /// Whose allocator the tensors come from.
+    /// The framework that most tensors come from.
     pub framework: &'static str,
-    /// Free space in its segments.
+    /// Free space in the segments of all frameworks' allocators.
     pub torch_cache: u64,
+    /// The same for each allocator, the most first.
+    pub caches: Vec<IdleCache>,
     /// Free space that only CUDA graphs can use.
     pub graph_pool: u64,
     /// Free space in the driver's pools for stream-ordered allocations.
@@ -36,6 +38,14 @@ pub struct Card {
     pub others: Option<Vec<(u32, u64)>>,
     /// The driver's figure for this process alone.
     pub own_measured: Option<u64>,
+}
+
+/// Free space in one allocator's segments.
+#[derive(Clone, Debug)]
+pub struct IdleCache {
+    pub allocator: AllocatorId,
+    pub name: String,
+    pub bytes: u64,
 }
 
 /// One line of a card's breakdown.
@@ -60,6 +70,20 @@ impl Card {
         let idle =
             |owner| total(segments.iter().filter(|it| it.owner == owner).map(Segment::free_bytes));
         let never_mapped = unplaced.iter().filter(|block| block.is_segment());
+        let cached = segments.iter().filter(|it| it.owner == Owner::Torch);
+        let cached = cached.map(|it| (it.allocator, it.free_bytes()));
+        let mut caches: Vec<IdleCache> = Vec::new();
+        for (allocator, bytes) in cached.chain(never_mapped.map(|it| (it.allocator(), it.size))) {
+            match caches.iter_mut().find(|cache| cache.allocator == allocator) {
+                Some(cache) => cache.bytes = cache.bytes.saturating_add(bytes),
+                None => caches.push(IdleCache {
+                    allocator,
+                    name: model.allocator_name(allocator).to_owned(),
+                    bytes,
+                }),
+            }
+        }
+        caches.sort_by_key(|cache| std::cmp::Reverse(cache.bytes));
 
         let mut libraries: BTreeMap<Arc<str>, u64> = BTreeMap::new();
         let direct = blocks().filter(|block| block.is_in_use() && !block.is_tensor());
@@ -89,8 +113,9 @@ impl Card {
             total: card_total,
             free,
             tensors: total(blocks().filter(|block| block.is_tensor()).map(|block| block.size)),
-            framework: model.framework(),
-            torch_cache: total(never_mapped.map(|block| block.size).chain([idle(Owner::Torch)])),
+            framework: model.framework_of(model.main_allocator()).map_or("a pool", |it| it.name),
+            torch_cache: total(caches.iter().map(|cache| cache.bytes)),
+            caches,
             graph_pool: idle(Owner::Graph).saturating_add(gauge.graph_idle()),
             driver_pool: gauge.stream_ordered_idle(),
             pool: idle(Owner::Pool),
@@ -117,6 +142,29 @@ impl Card {
         total([self.in_use(), self.torch_cache, self.graph_pool, self.driver_pool, self.pool])
     }
 
+    /// What frameworks' allocators hold, in use or not. A cap of theirs limits this.
+    pub fn in_frameworks(&self) -> u64 {
+        total([self.tensors, self.torch_cache, self.graph_pool])
+    }
+
+    /// The same memory as if the card were a framework's cap, of `cap` bytes.
+    pub fn within_cap(&self, cap: u64) -> Self {
+        let Self { tensors, framework, torch_cache, caches, graph_pool, .. } = self.clone();
+        let (total, free) = (Some(cap), Some(cap.saturating_sub(self.in_frameworks())));
+        let others = Some(Vec::new());
+        Self {
+            total,
+            free,
+            tensors,
+            framework,
+            torch_cache,
+            caches,
+            graph_pool,
+            others,
+            ..Self::default()
+        }
+    }
+
     /// All that the trace shows this process to hold.
     pub fn own(&self) -> u64 {
         total(self.overhead.values().copied().chain([self.reserved(), self.rounding]))
@@ -140,13 +188,14 @@ impl Card {
     /// The parts that are not empty, then the remainder, if it is known.
     pub fn shares(&self) -> Vec<Share> {
         let share = |kind, label: &str, bytes| Share { kind, label: label.to_owned(), bytes };
-        let mut shares = vec![
-            share("tensors", "tensors", self.tensors),
-            share("framework_cache", &format!("{}'s idle cache", self.framework), self.torch_cache),
+        let mut shares = vec![share("tensors", "tensors", self.tensors)];
+        let label = |cache: &IdleCache| format!("{}'s idle cache", cache.name);
+        shares.extend(self.caches.iter().map(|it| share("framework_cache", &label(it), it.bytes)));
+        shares.extend([
             share("graph_pool", "idle in CUDA graph pools", self.graph_pool),
             share("driver_pool", "idle in cudaMallocAsync pools", self.driver_pool),
             share("pool", "idle in gpumemtrace's pool", self.pool),
-        ];
+        ]);
         shares.extend(self.libraries.iter().map(|(name, bytes)| share("library", name, *bytes)));
         shares.push(share("rounding", "page rounding (estimate)", self.rounding));
         for (&cause, &bytes) in &self.overhead {

@@ -1,8 +1,8 @@
 //! How the free space in an allocator's segments is broken up, and which blocks are to blame.
 
-use super::{DeviceMemory, Owner, Site, Sites};
-use gpumemtrace_capture::AllocFlags;
+use super::{DeviceMemory, Owner, Segment, Site, Sites};
 use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::{AllocFlags, AllocatorId};
 use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug, Default)]
@@ -67,9 +67,31 @@ impl Fragmentation {
 
 impl DeviceMemory {
     pub fn fragmentation(&self) -> Fragmentation {
+        self.fragmentation_where(|segment| matches!(segment.owner, Owner::Torch | Owner::Pool))
+    }
+
+    /// In the segments of one allocator. For the driver, those are our pool's.
+    pub fn fragmentation_of(&self, allocator: AllocatorId) -> Fragmentation {
+        self.fragmentation_where(|segment| match allocator {
+            AllocatorId::DRIVER => segment.owner == Owner::Pool,
+            _ => segment.owner == Owner::Torch && segment.allocator == allocator,
+        })
+    }
+
+    /// The free space in some segments, by the site that made the allocator take each.
+    pub fn idle_sites(&self, sites: &Sites, is_wanted: impl Fn(&Segment) -> bool) -> Vec<Site> {
+        let idle = self.segments.iter().filter(|it| is_wanted(it) && it.free_bytes() > 0);
+        Site::merge(idle.map(|segment| sites.site(segment.stack, true, segment.free_bytes(), 1)))
+    }
+
+    pub(crate) fn pending_free_bytes(&self) -> u64 {
+        let pending = self.blocks().filter(|block| block.flags.contains(AllocFlags::PENDING_FREE));
+        crate::total(pending.map(|block| block.size))
+    }
+
+    fn fragmentation_where(&self, is_wanted: impl Fn(&Segment) -> bool) -> Fragmentation {
         let mut found = Fragmentation::default();
-        let is_cache = |owner| matches!(owner, Owner::Torch | Owner::Pool);
-        for segment in self.segments.iter().filter(|segment| is_cache(segment.owner)) {
+        for segment in self.segments.iter().filter(|segment| is_wanted(segment)) {
             for hole in segment.holes() {
                 let Some(free_bytes) = found.free_bytes.checked_add(hole.size) else { continue };
                 found.free_bytes = free_bytes;
@@ -86,8 +108,7 @@ impl DeviceMemory {
                 }
             }
         }
-        let pending = self.blocks().filter(|block| block.flags.contains(AllocFlags::PENDING_FREE));
-        found.pending_free_bytes = pending.map(|block| block.size).fold(0, u64::saturating_add);
+        found.pending_free_bytes = self.pending_free_bytes();
         found.holes.sort_unstable_by(|a, b| b.cmp(a));
         found.pins.sort_by_key(|pin| std::cmp::Reverse(pin.pinned_bytes));
         found

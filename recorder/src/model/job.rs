@@ -2,6 +2,7 @@
 
 use super::{BUDGET_BYTES, ContextRecord, Model, Progress, Site};
 use crate::{Error, Problem, input};
+use gpumemtrace_capture::format::Ending;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
@@ -84,6 +85,17 @@ impl Job {
                 && model.trace.ending().is_none()
                 && model.process().started_unix_ns < latest[&identity(model)];
         }
+        let end = |it: &Model| it.process().started_unix_ns.saturating_add(it.trace.end_time());
+        let exited = processes.iter().filter(|it| it.trace.ending() == Some(Ending::Exited(0)));
+        let exits: BTreeMap<_, u64> =
+            exited.map(|it| ((it.process().host.clone(), it.process().pid), end(it))).collect();
+        for model in &mut processes {
+            let parent = (model.process().host.clone(), model.process().parent_pid);
+            model.parent_went_on = exits.get(&parent).is_some_and(|&exit| exit > end(model));
+        }
+        super::neighbours::introduce(&mut processes);
+        // What was worked out for a process alone may differ within its job.
+        processes.iter_mut().for_each(|model| model.derived = Default::default());
         Self { processes, unreadable: Vec::new() }
     }
 

@@ -107,7 +107,9 @@ impl Model {
             (Grouping::Site, _) => self.sites.origin(stack, is_tensor).to_string(),
             (Grouping::Category, true) => Purpose::label(self.sites.purpose(stack)).to_owned(),
             (Grouping::Category, false) => "direct allocations".to_owned(),
-            (Grouping::Library, true) => format!("{} tensors", self.framework()),
+            (Grouping::Library, true) => {
+                format!("{} tensors", self.allocator_name(self.main_allocator()))
+            }
             (Grouping::Library, false) => self.sites.library_name(stack).to_string(),
         }
     }

@@ -14,6 +14,7 @@
 //! | named phases and marks | [`Model::phases`] |
 //! | physical GPUs | [`Job::gpus`] |
 
+mod allocators;
 mod call_tree;
 mod calls;
 mod card;
@@ -21,25 +22,28 @@ mod difference;
 mod fragmentation;
 mod job;
 mod layers;
+mod neighbours;
 pub(crate) mod purpose;
 mod record;
 pub(crate) mod site;
 mod snapshot;
 pub(crate) mod steps;
+mod training;
 
 pub use crate::index::calls::{ContextRecord, Tallied, Tally};
 pub use crate::index::cursor::{Cursor, Moment, State};
-pub use crate::index::failures::Failure;
+pub use crate::index::failures::{Failure, FailureOutcome};
 pub use crate::index::gauges::HostSample;
 pub use crate::index::pool_use::PoolUse;
 pub use crate::index::progress::Progress;
 pub use crate::index::timeline::{Column, Span, Timeline};
 pub use call_tree::{CallNode, CallTree, TreeShape};
-pub use card::{Card, Share, overhead_names};
+pub use card::{Card, IdleCache, Share, overhead_names};
 pub use difference::{Change, difference, follow_edits};
 pub use fragmentation::{Fragmentation, Pin};
 pub use job::{Gpu, Job, Tenant};
 pub use layers::{Grouping, Layer};
+pub use neighbours::Neighbour;
 pub use purpose::Purpose;
 pub use record::Record;
 pub use site::{Origin, Site, Sites};
@@ -56,6 +60,7 @@ use gpumemtrace_capture::definition::Process;
 use gpumemtrace_capture::ledger::Ledger;
 use gpumemtrace_capture::{MemoryKind, ThreadId};
 use std::any::{Any, TypeId};
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 /// What all the models of a job may keep for seeking and for their timelines.
@@ -68,6 +73,9 @@ pub struct Model {
     pub(crate) index: Index,
     /// The process went on as another program, in another trace.
     was_replaced: bool,
+    parent_went_on: bool,
+    /// By the index of a failure.
+    neighbours: BTreeMap<usize, Vec<Neighbour>>,
     derived: FrozenMap<(TypeId, usize), Box<dyn Any + Send + Sync>>,
 }
 
@@ -81,7 +89,15 @@ impl Model {
         progress.expect(trace.positions().end - trace.positions().start);
         let sites = Sites::new(Symbols::new(trace.dictionary().clone()));
         let index = Index::build(&trace, sites.symbols(), budget, progress)?;
-        Some(Self { trace, sites, index, was_replaced: false, derived: FrozenMap::new() })
+        Some(Self {
+            trace,
+            sites,
+            index,
+            was_replaced: false,
+            parent_went_on: false,
+            neighbours: BTreeMap::new(),
+            derived: FrozenMap::new(),
+        })
     }
 
     /// A result that is worked out on first use and kept with the model, under its type and `key`.
@@ -120,6 +136,11 @@ impl Model {
     /// As [`Trace::ended`], except that an `exec` is no abrupt end.
     pub fn ended(&self) -> Ended {
         if self.was_replaced { Ended::Exit } else { self.trace.ended() }
+    }
+
+    /// Whether its parent's trace is in the job, and shows that one exiting with 0 after it.
+    pub(crate) fn parent_went_on(&self) -> bool {
+        self.parent_went_on
     }
 
     pub fn sites(&self) -> &Sites {

@@ -1,6 +1,7 @@
 //! Call sites: the stacks that blame the same line of the user's code, taken together.
 
 use super::Purpose;
+use crate::frameworks;
 use crate::symbols::{Frame, FrameKind, Memo, Role, Symbols, backward_operator, blame};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{StackId, ThreadId};
@@ -74,6 +75,11 @@ impl Site {
     /// The frames of its largest stack, innermost first. This may read binaries.
     pub fn frames(&self) -> Arc<[Frame]> {
         self.symbols.stack(self.stack)
+    }
+
+    /// The part of its bytes that [`stack`](Self::stack) has.
+    pub fn stack_bytes(&self) -> u64 {
+        self.stack_bytes
     }
 
     /// Its origin, with the backward operator and the thread where the line only waited.
@@ -158,27 +164,11 @@ impl Sites {
 
     /// The module that called CUDA, under its everyday name if it has one. This reads no binary.
     pub fn library(&self, stack: StackId) -> Option<Arc<str>> {
-        const NAMES: [(&str, &str); 14] = [
-            ("libnccl", "NCCL"),
-            ("libcublas", "cuBLAS"),
-            ("libcudnn", "cuDNN"),
-            ("libcufft", "cuFFT"),
-            ("libcurand", "cuRAND"),
-            ("libcusolver", "cuSOLVER"),
-            ("libcusparse", "cuSPARSE"),
-            ("libnvshmem", "NVSHMEM"),
-            ("libc10", "PyTorch"),
-            ("libtorch", "PyTorch"),
-            ("libffi", "FFI calls"),
-            ("_ctypes.", "FFI calls"),
-            ("/cupy", "CuPy"),
-            ("xla_cuda_plugin", "XLA"),
-        ];
         let path = self.symbols.calling_module(stack)?;
         let file = path.rsplit('/').next().filter(|file| !file.is_empty())?;
-        let names =
-            |mark: &str| file.starts_with(mark) || path.contains(&format!("-packages{mark}"));
-        Some(NAMES.iter().find(|(mark, _)| names(mark)).map_or(file, |(_, name)| name).into())
+        let is_ffi = file.starts_with("libffi") || file.starts_with("_ctypes.");
+        let known = frameworks::of_library(&path).map(|it| it.name);
+        Some(known.unwrap_or(if is_ffi { "FFI calls" } else { file }).into())
     }
 
     pub fn library_name(&self, stack: StackId) -> Arc<str> {

@@ -2,7 +2,7 @@
 
 use super::{Card, Model, Moment, State};
 use gpumemtrace_capture::ledger::{Block, Ledger};
-use gpumemtrace_capture::{AllocFlags, MemoryKind, Space, StackId};
+use gpumemtrace_capture::{AllocFlags, AllocatorId, MemoryKind, Op, Space, StackId};
 use std::collections::BTreeMap;
 
 pub struct Snapshot {
@@ -26,9 +26,9 @@ pub struct DeviceMemory {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Owner {
-    /// PyTorch's caching allocator.
+    /// The framework's allocator that the segment names.
     Torch,
-    /// Only the CUDA graph whose capture obtained it.
+    /// Only the CUDA graphs, or other users, of the private pool that it is in.
     Graph,
     /// Our pool.
     Pool,
@@ -40,6 +40,7 @@ pub enum Owner {
 #[derive(Clone, Debug)]
 pub struct Segment {
     pub owner: Owner,
+    pub allocator: AllocatorId,
     pub address: u64,
     pub size: u64,
     pub is_expandable: bool,
@@ -64,7 +65,17 @@ impl Segment {
         let Block { address, size, born, stream, stack, .. } = *block;
         let is_expandable = block.kind == MemoryKind::Physical && owner != Owner::Direct;
         let blocks = if owner == Owner::Direct { vec![*block] } else { Vec::new() };
-        Self { owner, address, size, is_expandable, born, stream, stack, blocks }
+        Self {
+            owner,
+            allocator: block.allocator(),
+            address,
+            size,
+            is_expandable,
+            born,
+            stream,
+            stack,
+            blocks,
+        }
     }
 
     pub fn end(&self) -> u64 {
@@ -111,6 +122,18 @@ impl Model {
         self.snapshot_of(&self.cursor(moment).into_state())
     }
 
+    /// The device on which an allocator has just returned every empty segment that it could, and
+    /// still failed. The empty segments that it has left are in private pools.
+    fn just_flushed(&self, position: u64) -> Option<(u8, AllocatorId)> {
+        let is_now = |it: &&super::Failure| (it.position..=it.position + 1).contains(&position);
+        let failure = self.failures().iter().rfind(is_now)?;
+        let pool = self.framework_of(failure.allocator())?.pool.as_ref()?;
+        let is_final = matches!(failure.event.op, Op::Alloc { kind: MemoryKind::Tensor, flags, .. }
+            if !flags.contains(AllocFlags::IN_CAPTURE));
+        (pool.flushes_before_failing && is_final)
+            .then(|| (failure.event.device, failure.allocator()))
+    }
+
     pub fn snapshot_of(&self, state: &State) -> Snapshot {
         let ledger = state.ledger();
         let is_apart = |block: &&Block| {
@@ -119,8 +142,17 @@ impl Model {
         };
         let mut apart: Vec<Block> = ledger.blocks().filter(is_apart).copied().collect();
         apart.sort_unstable_by_key(|block| block.serial);
+        let flushed = self.just_flushed(ledger.position());
         let device = |&device: &u8| {
-            let (segments, unplaced) = lay_out(ledger, device);
+            let (mut segments, unplaced) = lay_out(ledger, device);
+            for segment in segments.iter_mut().filter(|it| it.owner == Owner::Torch) {
+                if segment.allocator == AllocatorId::DRIVER {
+                    segment.allocator = self.main_allocator();
+                }
+                if segment.blocks.is_empty() && flushed == Some((device, segment.allocator)) {
+                    segment.owner = Owner::Graph;
+                }
+            }
             let card = Card::new(self, state, device, &segments, &unplaced);
             DeviceMemory { device, segments, unplaced, card }
         };

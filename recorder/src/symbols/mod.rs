@@ -25,6 +25,7 @@ pub struct Symbols {
     binaries: Memo<ModuleId, Option<Arc<Binary>>>,
     modules: Memo<ModuleId, (Arc<str>, Role)>,
     places: Memo<StackId, Option<u64>>,
+    users_places: Memo<StackId, Option<u64>>,
     frames: Memo<FrameId, Arc<[Frame]>>,
     stacks: Memo<StackId, Arc<[Frame]>>,
 }
@@ -37,6 +38,7 @@ impl Symbols {
             binaries: Memo::default(),
             modules: Memo::default(),
             places: Memo::default(),
+            users_places: Memo::default(),
             frames: Memo::default(),
             stacks: Memo::default(),
         }
@@ -68,6 +70,16 @@ impl Symbols {
             let own: Vec<_> = all.iter().copied().filter(|&id| !self.is_in_library(id)).collect();
             let frames = [own, all].into_iter().find(|frames| !frames.is_empty())?;
             Some(FxBuildHasher.hash_one(frames))
+        })
+    }
+
+    /// A number that stacks share if they have the same Python lines of the user's own. `None` if
+    /// there are none. This opens no binary.
+    pub fn users_place(&self, id: StackId) -> Option<u64> {
+        self.users_places.get(id, || {
+            let mut frames = self.python_stack(id);
+            frames.retain(|frame| frame.role == Role::User);
+            (!frames.is_empty()).then(|| FxBuildHasher.hash_one(frames))
         })
     }
 

@@ -2,18 +2,13 @@
 
 use super::frame::base_name;
 use super::{Frame, FrameKind, Role};
+use crate::frameworks;
 
 // The tables are words separated by white space.
 
 const PACKAGE_FOLDERS: &str = "/site-packages/ /dist-packages/";
-/// Code that runs the user's code. These hold wherever it is installed or checked out.
-const FRAMEWORK_FOLDERS: &str = "/torch/nn/ /torch/autograd/ /torch/optim/ /torch/cuda/ /torch/_
-    /torch/utils/ /torch/amp/ /torch/distributed/ /torch/fx/ /torch/functional.py /jax/_src/
-    /torch/serialization.py /torch/storage.py /torchinductor_ /torch_compile_cache/ /.triton/
-    /transformers_modules/";
-const FRAMEWORK_PACKAGES: &str = "torch triton cupy cupyx cupy_backends jax jaxlib numba numba_cuda
-    numpy cuda rmm tensorflow keras";
-const GENERATED_PYTHON: &str = "<eval_with_key> <frozen <cupy <numba <lambda_ <@ <__array_function";
+const BASIC_PACKAGES: &str = "numpy cuda";
+const GENERATED_PYTHON: &str = "<frozen <lambda_ <@ <__array_function";
 const PYTHON_START_UP: &str = "runpy.py threading.py multiprocessing/ importlib/ concurrent/";
 
 const RUNTIME_MODULES: &str = "libcuda.so libcudart. libcudart-";
@@ -27,17 +22,16 @@ const RUNTIME_DEPTH: usize = 16;
 
 const SYSTEM_FOLDERS: &str = "/lib/ /lib64/ /usr/lib/ /usr/lib64/ /usr/local/cuda /opt/nvidia/
     /opt/hpcx/ /opt/conda/lib/";
-const LIBRARY_MODULES: &str = "libtorch libc10 libcaffe2 libnccl libcublas libcudnn libcufft
-    libcurand libcusolver libcusparse libcutensor libcufile libcupti libnvrtc libnvJitLink libnvidia-
-    libnvinfer libnvshmem librmm libcudf libcuml libtensorflow libonnxruntime libkokkos libmpi.
-    libmpi_ libopen-pal libucp. libuct libucs. libfabric libstdc++ libc++ libgcc_s libgomp libomp
-    libiomp libtbb libc.so libc-2 libm.so libdl libpthread xla_cuda_plugin";
+const LIBRARY_MODULES: &str = "libcutensor libcufile libcupti libnvrtc libnvJitLink libnvidia-
+    libnvinfer libcudf libcuml libonnxruntime libkokkos libmpi. libmpi_ libopen-pal libucp. libuct
+    libucs. libfabric libstdc++ libc++ libgcc_s libgomp libomp libiomp libtbb libc.so libc-2 libm.so
+    libdl libpthread";
 const HEADER_FOLDERS: &str =
     "/usr/include/ /usr/lib/gcc/ /include/c++/ /usr/local/cuda -linux/include/
     /include/thrust/ /include/cub/ /include/cuda/ /include/cccl/ /include/crt/ /rustc/
     /.cargo/registry/ /tmpxft_";
-const LIBRARY_NAMESPACES: &str = "std:: __gnu_cxx:: thrust:: cub:: cuda::std:: cuda::__ rmm:: c10::
-    at:: torch:: pybind11:: Kokkos:: Eigen:: boost:: core::ops:: alloc::boxed::";
+const LIBRARY_NAMESPACES: &str = "std:: __gnu_cxx:: thrust:: cub:: cuda::std:: cuda::__
+    pybind11:: Kokkos:: Eigen:: boost:: core::ops:: alloc::boxed::";
 const GLUE_MODULES: &str = "ld-linux ld-2. libffi _ctypes. _cffi_backend.";
 const START_UP_FUNCTIONS: &str = "_start __libc_start_main __libc_start_main_impl
     __libc_start_call_main __libc_csu_init start_thread clone clone3 __clone __clone3 __GI___clone3
@@ -89,10 +83,14 @@ fn within_standard_library(file: &str) -> Option<&str> {
     Some(rest.split_once('/')?.1).filter(|_| !contains_any(file, PACKAGE_FOLDERS))
 }
 
+/// Code that runs the user's code, wherever it is installed or checked out.
 fn is_framework(file: &str) -> bool {
-    let package = file.rsplit_once("-packages/").and_then(|(_, rest)| rest.split('/').next());
-    FRAMEWORK_PACKAGES.split_whitespace().any(|name| Some(name) == package)
-        || contains_any(file, FRAMEWORK_FOLDERS)
+    let package = frameworks::package_of(file);
+    let mut packages = frameworks::words(|it| it.packages).chain(BASIC_PACKAGES.split_whitespace());
+    packages.any(|name| Some(name) == package)
+        || frameworks::words(|it| it.folders).any(|folder| file.contains(folder))
+        || file.contains(frameworks::transformers::REMOTE_CODE_FOLDER)
+        || frameworks::words(|it| it.generated_files).any(|start| file.starts_with(start))
         || starts_with_any(file, GENERATED_PYTHON)
 }
 
@@ -121,9 +119,11 @@ fn of_native(frame: &Frame) -> Role {
         || within_standard_library(module).is_some()
         || is_framework(module)
         || starts_with_any(module_name, LIBRARY_MODULES)
+        || frameworks::of_library(module).is_some()
         || contains_any(file, HEADER_FOLDERS)
         || contains_any(file, PACKAGE_FOLDERS)
         || starts_with_any(function, LIBRARY_NAMESPACES)
+        || frameworks::words(|it| it.namespaces).any(|start| function.starts_with(start))
     {
         Role::Library
     } else {

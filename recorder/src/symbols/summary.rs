@@ -1,6 +1,7 @@
 //! What a report says about a resolved stack. Stacks are innermost frame first.
 
 use super::{Frame, FrameKind, Role, role};
+use crate::frameworks::torch;
 
 /// The frame that best answers "which line of mine did this?". `None` only for an empty stack.
 pub fn blame(stack: &[Frame]) -> Option<&Frame> {
@@ -37,13 +38,7 @@ pub fn runtime_call(stack: &[Frame]) -> Option<&str> {
 
 /// The autograd node that was running, such as `AddmmBackward0`.
 pub fn backward_operator(stack: &[Frame]) -> Option<&str> {
-    stack.iter().find_map(|frame| {
-        let name = frame.function.as_deref()?.strip_prefix("torch::autograd::")?;
-        let name = name.strip_prefix("generated::").unwrap_or(name);
-        let (node, _) =
-            name.split_once("::apply").or_else(|| name.split_once("_apply_functional"))?;
-        Some(node).filter(|node| !node.starts_with("Function<"))
-    })
+    stack.iter().find_map(|frame| torch::autograd_node(frame.function.as_deref()?))
 }
 
 /// One line of a folded stack.

@@ -67,7 +67,8 @@ impl Condition {
     fn breach(self, report: &Report) -> Option<String> {
         match self {
             Self::Leak(kind) => {
-                let (_, leak) = report.leaks.iter().find(|(_, leak)| leak.kind == kind)?;
+                let (_, leak) =
+                    report.diagnosis.leaks.iter().find(|(_, leak)| leak.kind == kind)?;
                 let what = match kind {
                     LeakKind::Growing => "is growing",
                     LeakKind::LateFreed => "is freed late",

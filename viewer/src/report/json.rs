@@ -7,11 +7,12 @@ use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::{Direction, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind, Tally};
 use gpumemtrace_recorder::model::{Gpu, Job, Model};
+use gpumemtrace_recorder::wording::Title;
 use serde_json::{Map, Value, json};
 
 impl Report<'_> {
     pub fn json(&self) -> Value {
-        let job = self.job;
+        let (job, title) = (self.job, Title::of(&self.diagnosis));
         let models = || job.processes.iter();
         let ooms = models().flat_map(|it| (0..it.failures().len()).map(|index| failure(it, index)));
         let imbalance = job
@@ -19,10 +20,11 @@ impl Report<'_> {
             .map(|(highest, median)| json!({ "highest": highest, "median": median }));
         json!({
             "schema": 1,
+            "headline": { "text": title.full, "brief": title.brief, "severity": title.severity },
             "processes": Value::from_iter(models().map(process)),
             "top_sites": Value::from_iter(job.top_sites().iter().map(site_json)),
             "ooms": Value::from_iter(ooms),
-            "leaks": Value::from_iter(self.leaks.iter().map(|(model, it)| leak(model, it))),
+            "leaks": Value::from_iter(self.diagnosis.leaks.iter().map(|(model, it)| leak(model, it))),
             "bad_frees": Value::from_iter(self.bad_frees.iter().map(|(model, it)| bad_free(model, it))),
             "findings": Value::from_iter(self.findings.iter().map(|(model, it)| waste::finding(model, it))),
             "gpus": Value::from_iter(job.gpus().iter().map(|it| gpu(job, it))),
@@ -119,6 +121,8 @@ fn failure(model: &Model, index: usize) -> Value {
         "phase": model.phase_at(failure.position + 1),
         "call": model.trace().dictionary().api(failure.event.api),
         "requested_bytes": failure.requested_bytes,
+        "outcome": failure.outcome(),
+        "attempts": failure.attempts(),
         "recovered": failure.recovered,
         "survived": failure.was_survived(),
         "cause": verdict.cause,
@@ -128,6 +132,7 @@ fn failure(model: &Model, index: usize) -> Value {
         "advice": verdict.advice,
         "room": verdict.room,
         "card": card_json(failure.event.device, &verdict.card),
+        "cap": verdict.room.cap_bytes.map(|cap| card_json(failure.event.device, &verdict.card.within_cap(cap))),
         "culprits": Value::from_iter(culprits),
         "stack": stack(model, failure.event.stack),
     })

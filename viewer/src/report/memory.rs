@@ -3,9 +3,10 @@
 use super::parts;
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, OverheadCause};
-use gpumemtrace_recorder::analysis::{Tallied, Tally};
+use gpumemtrace_recorder::analysis::{Tallied, Tally, Verdict};
 use gpumemtrace_recorder::model::Model;
 use gpumemtrace_recorder::words::{counted, duration};
+use std::collections::BTreeMap;
 
 const MOST_SITES: usize = 6;
 const MOST_CARDS: usize = 2;
@@ -20,7 +21,21 @@ pub fn peak(page: &mut Page, model: &Model, within: &str) {
     }
     let (bytes, time) = (Bytes(peak.bytes), duration(peak.time));
     let phase = super::phases::clause(model, peak.position);
-    page.section(Tone::Heading, format!("Peak{within}: {bytes} in use, after {time}{phase}"));
+    let mut devices: BTreeMap<u8, u64> = BTreeMap::new();
+    for block in model.ledger().blocks_at_peak().filter(|block| block.is_in_use()) {
+        let sum = devices.entry(block.device).or_default();
+        *sum = sum.saturating_add(block.size);
+    }
+    let together = (devices.len() > 1).then(|| format!(" on {} GPUs together", devices.len()));
+    let title = format!(
+        "Peak{within}: {bytes} in use{}, after {time}{phase}",
+        together.unwrap_or_default()
+    );
+    page.section(Tone::Heading, title);
+    if devices.len() > 1 {
+        let each = devices.iter().map(|(device, &bytes)| format!("GPU {device} {}", Bytes(bytes)));
+        page.paragraph(Tone::Plain, "  By GPU: ", each.collect::<Vec<_>>().join(", "));
+    }
     parts::sites(page, &model.top_sites(), MOST_SITES);
     let purposes = model.sites().purposes(model.ledger().blocks_at_peak());
     if purposes.len() > 1 {
@@ -32,7 +47,15 @@ pub fn peak(page: &mut Page, model: &Model, within: &str) {
 pub fn cards(page: &mut Page, model: &Model) {
     if let Some(index) = model.fatal_failure() {
         let name = parts::gpu_name(model, model.failures()[index].event.device);
-        parts::card(page, &format!("{name} at the failure"), &model.verdict(index).card);
+        let Verdict { card, room, .. } = model.verdict(index);
+        match room.cap_bytes {
+            Some(cap) => parts::card(
+                page,
+                &format!("The cap on {name} at the failure"),
+                &card.within_cap(cap),
+            ),
+            None => parts::card(page, &format!("{name} at the failure"), card),
+        }
     } else {
         let (moment, when) = model.fullest_moment();
         let mut devices = model.snapshot(moment).devices;

@@ -12,17 +12,14 @@ pub mod snapshot;
 mod text;
 pub(crate) mod transfers;
 
-pub use text::notes_of;
-
-use gpumemtrace_recorder::analysis::{BadFree, Leak, Suppressions, Topic};
+use gpumemtrace_recorder::diagnosis::{BadFree, Diagnosis, Suppressions, Topic};
 use gpumemtrace_recorder::model::{Job, Model};
 use gpumemtrace_recorder::transfers::Finding;
 
 /// A job, and its findings less those that are suppressed.
 pub struct Report<'a> {
     pub job: &'a Job,
-    /// What grows comes first, and the largest first within each kind.
-    pub leaks: Vec<(&'a Model, Leak)>,
+    pub diagnosis: Diagnosis<'a>,
     pub bad_frees: Vec<(&'a Model, BadFree)>,
     findings: Vec<(&'a Model, &'a Finding)>,
     suppressions: Suppressions,
@@ -31,19 +28,14 @@ pub struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(job: &'a Job, suppressions: Suppressions) -> Self {
-        let (mut leaks, mut bad_frees) = (Vec::new(), Vec::new());
-        for model in &job.processes {
-            leaks.extend(model.leaks().into_iter().map(|leak| (model, leak)));
-            bad_frees.extend(model.bad_frees().into_iter().map(|free| (model, free)));
-        }
-        let found = leaks.len() + bad_frees.len();
-        leaks.retain(|(_, leak)| !suppressions.cover(Topic::Leak, || leak.site.frames()));
-        bad_frees.retain(|(model, free)| {
-            !suppressions.cover(Topic::BadFree, || model.symbols().stack(free.stack))
+        let diagnosis = Diagnosis::of_job(job, &suppressions);
+        let each = job.processes.iter();
+        let all = each.flat_map(|model| model.bad_frees().into_iter().map(move |it| (model, it)));
+        let (known, bad_frees): (Vec<_>, _) = all.partition(|(model, free)| {
+            suppressions.cover(Topic::BadFree, || model.symbols().stack(free.stack))
         });
-        leaks.sort_by_key(|(_, leak)| (leak.kind, std::cmp::Reverse(leak.site.bytes)));
-        let suppressed = found - leaks.len() - bad_frees.len();
-        Self { job, leaks, bad_frees, findings: job.findings(), suppressions, suppressed }
+        let suppressed = diagnosis.suppressed_leaks + known.len();
+        Self { job, diagnosis, bad_frees, findings: job.findings(), suppressions, suppressed }
     }
 
     /// Whether a failure was neither retried with success nor suppressed.

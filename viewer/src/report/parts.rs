@@ -31,6 +31,14 @@ pub fn sites<'a>(page: &mut Page, sites: impl IntoIterator<Item = &'a Site>, lim
     }
 }
 
+/// A site's largest stack, under its row. A stack that has only a part of the site says so.
+pub fn stack_of(page: &mut Page, site: &Site) {
+    if site.stack_bytes() < site.bytes - site.bytes / 10 {
+        page.line(Tone::Faint, format!("{INDENT}its largest part, {}:", Bytes(site.stack_bytes())));
+    }
+    stack(page, INDENT, &site.frames());
+}
+
 /// The user's frames, innermost first, after the line of a package that did the work.
 pub fn stack(page: &mut Page, indent: &str, frames: &[Frame]) {
     let mut shown: Vec<&Frame> = Vec::new();

@@ -5,6 +5,7 @@ use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, Direction};
 use gpumemtrace_recorder::model::Model;
 use gpumemtrace_recorder::trace::Ended;
+use gpumemtrace_recorder::wording;
 use gpumemtrace_recorder::words::{count, counted, duration};
 
 const MOST_NOTES: usize = 12;
@@ -12,8 +13,8 @@ const MOST_NOTES: usize = 12;
 impl Report<'_> {
     pub fn text(&self, colour: bool) -> String {
         let mut page = Page::new(colour);
-        let model = &self.job.processes[self.job.focus()];
-        self.diagnosis(&mut page, model);
+        let model = self.diagnosis.focus;
+        self.opening(&mut page);
         memory::peak(&mut page, model, &self.within(model));
         memory::cards(&mut page, model);
         memory::apart(&mut page, model);
@@ -30,7 +31,7 @@ impl Report<'_> {
     fn notes(&self, page: &mut Page) {
         let mut notes: Vec<(String, Vec<&Model>)> = Vec::new();
         for model in &self.job.processes {
-            for note in notes_of(model) {
+            for note in wording::notes(model) {
                 match notes.iter_mut().find(|(known, _)| *known == note) {
                     Some((_, models)) => models.push(model),
                     None => notes.push((note, vec![model])),
@@ -58,37 +59,6 @@ impl Report<'_> {
     }
 }
 
-pub fn notes_of(model: &Model) -> Vec<String> {
-    let (trace, dictionary) = (model.trace(), model.trace().dictionary());
-    let mut notes: Vec<String> =
-        trace.damage().iter().map(|damage| format!("The trace is incomplete: {damage}.")).collect();
-    if let lost @ 1.. = model.ledger().totals().lost_events {
-        notes.push(format!(
-            "{} lost: sizes may be too high or too low, and a lost free is never called a leak.",
-            counted(lost, "event")
-        ));
-    }
-    if let dropped @ 1.. = trace.positions().start {
-        notes.push(format!(
-            "The size cap dropped the first {}. Totals, the peak and live blocks cover the whole \
-             run; steps, leaks and failures cover what is left.",
-            counted(dropped, "event")
-        ));
-        let levels: Vec<String> =
-            model.outline(10).into_iter().map(|bytes| Bytes(bytes).to_string()).collect();
-        notes.push(format!(
-            "The most in use, from the run's start to its end: {}.",
-            levels.join(", ")
-        ));
-    }
-    if !dictionary.coverage_gaps.is_empty() {
-        notes
-            .push(format!("Calls that are not recorded: {}.", dictionary.coverage_gaps.join(", ")));
-    }
-    notes.extend(model.notices());
-    notes
-}
-
 fn totals(page: &mut Page, model: &Model) {
     let totals = model.ledger().totals();
     let mut facts = vec![format!(
@@ -104,6 +74,7 @@ fn totals(page: &mut Page, model: &Model) {
     facts.extend(match (model.death(), model.ended()) {
         (Some(death), _) => Some(death.how),
         (_, Ended::Running) => Some("still running".to_owned()),
+        (_, Ended::Abrupt) => Some("ended by its parent".to_owned()),
         _ => model.process().imported_from.is_none().then(|| "exited".to_owned()),
     });
     page.section(Tone::Heading, format!("{}: {}", model.name(), facts.join(", ")));

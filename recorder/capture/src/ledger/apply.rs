@@ -131,6 +131,9 @@ impl Ledger {
             if let Some(block) = self.blocks.get_mut(key).filter(|block| block.is_in_use()) {
                 observer.became_segment(block);
                 block.flags = block.flags | AllocFlags::SEGMENT;
+                if block.allocator() != tensor.allocator() {
+                    block.flags = block.flags.by(tensor.allocator());
+                }
                 self.peak.discount(block.size);
             }
         }

@@ -1,6 +1,6 @@
 //! A live piece of memory.
 
-use crate::{AllocFlags, ContextId, MemoryKind, Space, StackId, ThreadId};
+use crate::{AllocFlags, AllocatorId, ContextId, MemoryKind, Space, StackId, ThreadId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +30,12 @@ impl Block {
 
     pub fn end(&self) -> u64 {
         self.address.saturating_add(self.size)
+    }
+
+    /// The allocator that cut this tensor, or that cuts tensors from this segment.
+    #[inline]
+    pub fn allocator(&self) -> AllocatorId {
+        self.flags.allocator(self.kind)
     }
 
     /// Whether a framework cuts tensors from it.

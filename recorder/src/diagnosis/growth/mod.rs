@@ -64,7 +64,7 @@ pub struct Outlook {
 }
 
 impl Leak {
-    pub(super) fn holds(&self, block: &Block) -> bool {
+    pub(crate) fn holds(&self, block: &Block) -> bool {
         self.stacks.contains(&block.stack)
     }
 

@@ -26,7 +26,11 @@ pub(super) fn follows_workload(resized: &Track, around: &Loop, sites: &Sites) ->
 /// Whether the stack is that of a language model which generates text, or of its attention cache.
 pub(crate) fn is_decoding(stack: StackId, sites: &Sites) -> bool {
     sites.symbols().python_stack(stack).iter().any(|frame| {
-        frame.function.as_deref() == Some("generate") || frame.file_name() == Some("cache_utils.py")
+        frame.function.as_deref() == Some("generate")
+            || frame
+                .file
+                .as_deref()
+                .is_some_and(crate::frameworks::transformers::keeps_attention_cache)
     })
 }
 

@@ -5,8 +5,10 @@ mod canvas;
 mod timeline;
 
 use super::{NO_STACK, profiled_blocks};
+use crate::diagnosis::Diagnosis;
 use crate::model::{Model, Moment, TreeShape};
 use crate::symbols::Role;
+use crate::wording::{Severity, Title};
 use crate::words;
 use canvas::{COLOURS, Canvas, LINE_HEIGHT, MARGIN, WIDTH};
 use gpumemtrace_capture::Bytes;
@@ -17,14 +19,13 @@ pub fn svg(model: &Model, moment: Moment, out: &mut impl Write) -> io::Result<()
     let mut canvas = Canvas::default();
     canvas.y = MARGIN / 2.0;
     canvas.line("title", &format!("GPU memory of {}", model.name()));
-    if let Some(index) = model.fatal_failure() {
-        let (failure, verdict) = (&model.failures()[index], model.verdict(index));
-        let request = Some(failure.requested_bytes).filter(|&bytes| bytes > 0);
-        let request = request.map(|bytes| format!(" on {}", Bytes(bytes))).unwrap_or_default();
-        let culprit =
-            verdict.culprits.first().map(|culprit| format!(" See {}.", culprit.site.origin));
-        let (cause, culprit) = (verdict.cause.label(), culprit.unwrap_or_default());
-        canvas.line("alarm", &format!("Out of memory{request}. Cause: {cause}.{culprit}"));
+    let diagnosis = Diagnosis::of_process(model);
+    let title = Title::of(&diagnosis);
+    canvas.line(if title.severity >= Severity::Warning { "alarm" } else { "" }, &title.full);
+    let verdict = diagnosis.failure.map(|index| model.verdict(index));
+    let culprit = verdict.and_then(|it| it.culprits.first()).map(|culprit| &culprit.site);
+    if let Some(site) = culprit.or(diagnosis.worst_leak().map(|(_, leak)| &leak.site)) {
+        canvas.line("", &format!("See {}.", site.origin));
     }
     let (peak, device) = (model.ledger().peak(), model.ledger().totals().device);
     let (in_use, held) = (Bytes(peak.bytes), Bytes(device.peak_bytes));

@@ -40,6 +40,14 @@ pub(super) fn draw(canvas: &mut Canvas, model: &Model, marked: &Ledger) {
     for failure in model.failures().iter().filter(|failure| !failure.recovered) {
         chart.draw_moment(canvas, "failure", failure.position, failure.event.time);
     }
+    if let Some(failure) = model.fatal_failure().map(|index| &model.failures()[index])
+        && failure.requested_bytes > 0
+    {
+        const LABEL_WIDTH: f64 = 190.0;
+        let x = (chart.x(failure.position, failure.event.time) - LABEL_WIDTH).max(LEFT);
+        let label = format!("Out of memory on {}", Bytes(failure.requested_bytes));
+        canvas.text((x, chart.top - 4.0), "alarm", &label);
+    }
     canvas.y = chart.top + HEIGHT + 1.5 * LINE_HEIGHT;
     chart.draw_phases(canvas, model);
     draw_legend(canvas, &labels);

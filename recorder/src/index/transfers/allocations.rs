@@ -20,6 +20,8 @@ pub(crate) struct Turnover {
     free_time: u64,
     live_bytes: u64,
     pub peak_bytes: u64,
+    /// The stack of its latest free.
+    pub freed_by: StackId,
 }
 
 impl Turnover {
@@ -82,6 +84,7 @@ impl AllocationLog {
             return;
         };
         stack.spare += 1;
+        stack.freed_by = event.stack;
         stack.frees += 1;
         grow(&mut stack.free_time, event.duration);
         if !had_to_wait {

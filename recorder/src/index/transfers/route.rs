@@ -106,9 +106,10 @@ impl Traffic {
         self.bytes / self.count.max(1)
     }
 
-    /// Bytes a second, over the timed copies alone.
+    /// Bytes a second, over the timed copies alone. `None` if those are much smaller than the rest,
+    /// since a small copy's time is all latency.
     pub fn bandwidth(&self) -> Option<u64> {
-        (self.timed_time > 0)
+        (self.timed_time > 0 && self.timed_bytes / self.timed_count >= self.mean_size() / 2)
             .then(|| (self.timed_bytes as f64 * 1e9 / self.timed_time as f64) as u64)
     }
 }

@@ -105,10 +105,12 @@ impl Cadence<'_, '_> {
     }
 }
 
-/// PyTorch allocates the gradient of the loss once for each call of `backward`.
 fn starts_backward(track: &Track, sites: &Sites) -> bool {
     let frames = sites.symbols().python_stack(track.stack());
-    frames.first().is_some_and(|frame| frame.function.as_deref() == Some("_make_grads"))
+    frames
+        .first()
+        .and_then(|it| it.function.as_deref())
+        .is_some_and(crate::frameworks::torch::starts_backward)
 }
 
 pub(crate) fn purpose_of(track: &Track, sites: &Sites) -> Purpose {

@@ -1,14 +1,37 @@
 //! What to do about each kind of finding, in the terms of the program that has it.
 
 use super::FindingKind::{self, *};
+use crate::frameworks::{self, torch};
 use crate::model::{Model, Origin};
 use crate::symbols::FrameKind;
+use gpumemtrace_capture::StackId;
 
 /// Whether the line is PyTorch code. Any other gets its advice in CUDA C.
 pub(super) fn speaks_torch(model: &Model, origin: &Origin) -> bool {
     let is_native = origin.line.as_ref().is_some_and(|line| line.kind == FrameKind::Native);
     origin.library.as_deref() == Some("PyTorch")
         || (!is_native && model.ledger().totals().tensor.allocations > 0)
+}
+
+/// For device memory that `origin` takes again and again, and that `freed_by` gives back.
+pub(super) fn device_churn_advice(model: &Model, origin: &Origin, freed_by: StackId) -> String {
+    let library = origin.library.as_deref().and_then(frameworks::named);
+    if let Some(cache) = library.and_then(|it| it.cache.as_ref()) {
+        let advice = if model.uses_pytorch() { cache.advice_in_pytorch } else { cache.advice };
+        return format!("This is {}. {advice}", cache.what);
+    } else if library.is_none_or(|it| it.name != torch::NAME) {
+        return advice(AllocationChurn, false, false).to_owned();
+    }
+    let frames = model.symbols().stack(freed_by);
+    if model.process().environment.iter().any(|(name, _)| name == torch::NO_CACHING) {
+        format!("PyTorch's cache is off: unset {}, or add GPUMEMTRACE_POOL=on.", torch::NO_CACHING)
+    } else if frames.iter().filter_map(|it| it.function.as_deref()).any(torch::empties_cache) {
+        let place = model.sites().origin(freed_by, true).brief();
+        format!("Take torch.cuda.empty_cache() at {place} out of the loop.")
+    } else {
+        let setting = torch::EXPANDABLE_SEGMENTS;
+        format!("PyTorch gives its cache back when memory is nearly full: try {setting}.")
+    }
 }
 
 /// `to_host` says that the data leaves the GPU, or for churn that the memory is the host's.
@@ -69,15 +92,10 @@ pub(super) fn advice(kind: FindingKind, torch: bool, to_host: bool) -> &'static 
              cudaHostAlloc(cudaHostAllocMapped) directly."
         }
         (AllocationChurn, true, true) => "Make the pinned tensor once, and copy_() into it.",
-        (AllocationChurn, true, false) => {
-            "PyTorch's cache is being emptied or bypassed: take torch.cuda.empty_cache() out of \
-             the loop, and unset PYTORCH_NO_CUDA_MEMORY_CACHING. If memory is nearly full, try \
-             PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-        }
         (AllocationChurn, false, true) => {
             "Allocate the buffer once, outside the loop, and reuse it."
         }
-        (AllocationChurn, false, false) => {
+        (AllocationChurn, _, false) => {
             "Allocate once outside the loop, or use cudaMallocAsync; or, with no change to the \
              program, run with GPUMEMTRACE_POOL=on."
         }

@@ -1,7 +1,7 @@
 //! Findings about allocations: churn, pinned memory and managed ranges.
 
 use super::FindingKind::{self, *};
-use super::advice::{advice, speaks_torch};
+use super::advice::{advice, device_churn_advice, speaks_torch};
 use super::{Finding, Saving};
 use crate::index::transfers::allocations::Turnover;
 use crate::index::transfers::paging::Placement;
@@ -71,6 +71,8 @@ fn churn(model: &Model) -> Vec<Finding> {
         // Our pool and the stream-ordered one serve plain device memory only.
         if !matches!(members[0].0, MemoryKind::Device | MemoryKind::Pitched) {
             found.advice = advice(AllocationChurn, speaks_torch(model, &found.origin), true).into();
+        } else {
+            found.advice = device_churn_advice(model, &found.origin, members[0].1.freed_by);
         }
         let time = sum(Turnover::avoidable_time);
         let basis = format!("an allocation and its free take {}", duration(time / avoidable));

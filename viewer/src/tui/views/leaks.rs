@@ -8,7 +8,7 @@ use crate::tui::theme::Theme;
 use crate::tui::widgets::{EIGHTHS, list, scaled, sparkline, stack, with_site};
 use gpumemtrace_capture::{Bytes, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind};
-use gpumemtrace_recorder::words::{counted, duration};
+use gpumemtrace_recorder::words::counted;
 use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
@@ -129,38 +129,9 @@ fn growth(canvas: &mut Canvas, area: Rect, leak: &Leak) {
 }
 
 pub fn describe(app: &App, leak: &Leak) -> String {
-    let (size, steps) = (Bytes(leak.site.bytes), counted(leak.steps, "step"));
-    let memory = match leak.memory {
-        _ if leak.is_on_device() => "",
-        kind if kind.is_pinned() => " of pinned memory",
-        _ => " of managed memory",
-    };
-    let held = format!("{size}{memory} in {}", counted(leak.site.blocks, "block"));
-    match leak.kind {
-        LeakKind::Growing => {
-            let outlook = app.leaks.outlook.filter(|_| leak.is_on_device()).map(|it| {
-                let time = it
-                    .seconds
-                    .map(|it| format!(" ({})", duration(it.saturating_mul(1_000_000_000))));
-                format!(
-                    " The card will be full in about {}{}.",
-                    counted(it.steps, "step"),
-                    time.unwrap_or_default()
-                )
-            });
-            let rate = Bytes(leak.bytes_per_step);
-            format!(
-                "It holds {held}, and grew by {rate} a step for {steps}.{}",
-                outlook.unwrap_or_default()
-            )
-        }
-        LeakKind::LateFreed => format!(
-            "Up to {held} pile up, and are freed together about every {steps}, as by Python's cycle collector."
-        ),
-        LeakKind::Unfreed => format!(
-            "It still held {held} at exit, without having grown. That is normal for weights and workspaces."
-        ),
-    }
+    let grows_here = leak.kind == LeakKind::Growing && leak.is_on_device();
+    let outlook = app.leaks.outlook.filter(|_| grows_here).map(|it| it.sentence(leak.device));
+    leak.description(app.model()) + &outlook.map(|it| format!(" {it}")).unwrap_or_default()
 }
 
 fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {

@@ -1,6 +1,6 @@
 //! The first screen: the verdict, the card's breakdown, and who holds the memory.
 
-use super::verdict::Diagnosis;
+use super::verdict::VerdictPanel;
 use super::{Page, chrome, filter_note, nothing, timeline};
 use crate::tui::canvas::{Canvas, row, split_bottom, split_left, split_right, split_top};
 use crate::tui::state::App;
@@ -37,7 +37,7 @@ const CHART_ROWS: u16 = 9;
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let is_wide = area.width >= 150;
     let aside = if is_wide { area.width * 2 / 5 } else { 0 };
-    let diagnosis = Diagnosis::new(app, canvas.theme, (area.width - aside).saturating_sub(4));
+    let diagnosis = VerdictPanel::new(app, canvas.theme, (area.width - aside).saturating_sub(4));
     let wanted = (diagnosis.lines.len().min(100) as u16 + 2).max(if is_wide { 10 } else { 0 });
     let most = if area.height >= 14 { area.height - CARD_ROWS } else { area.height };
     let (top, rest) = split_top(area, wanted.min(most));

@@ -1,20 +1,19 @@
-//! The overview's diagnosis, in words.
+//! The overview's diagnosis.
 
 use super::leaks;
-use crate::report::notes_of;
 use crate::tui::canvas::wrap;
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
 use crate::tui::widgets::stack;
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::analysis::{Failure, LeakKind};
+use gpumemtrace_recorder::diagnosis::{Diagnosis, Headline};
 use gpumemtrace_recorder::model::Site;
-use gpumemtrace_recorder::trace::Ended;
+use gpumemtrace_recorder::wording::{self, Death, Severity, Title};
 use gpumemtrace_recorder::words::{counted, percent};
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub struct Diagnosis {
+pub struct VerdictPanel {
     pub title: Line<'static>,
     pub lines: Vec<Line<'static>>,
     pub culprit: Option<Site>,
@@ -22,15 +21,38 @@ pub struct Diagnosis {
     width: u16,
 }
 
-impl Diagnosis {
+impl VerdictPanel {
     pub fn new(app: &App, theme: Theme, width: u16) -> Self {
-        let mut it = Self { title: Line::default(), lines: vec![], culprit: None, theme, width };
-        match app.failure() {
-            Some((index, failure)) => it.failure(app, index, failure),
-            None => it.no_failure(app),
+        let (model, diagnosis) = (app.model(), Diagnosis::of_process(app.model()));
+        let headlined = match diagnosis.headline {
+            Headline::Failed(index) => Some(index),
+            _ => None,
+        };
+        // The cursor can stand on another failure than the one that the headline is about.
+        let shown = app
+            .at_failure()
+            .map(|(index, _)| index)
+            .filter(|&index| Some(index) != diagnosis.failure || headlined.is_some());
+        let title =
+            shown.map_or_else(|| Title::of(&diagnosis), |it| Title::of_failure(model, it, false));
+        let (mark, style) = match title.severity {
+            Severity::Alarm => ("✗ ", theme.alarm()),
+            Severity::Warning => ("! ", theme.warning()),
+            Severity::Good => ("● ", theme.good()),
+            Severity::Neutral => ("", Style::new()),
+        };
+        let title = Line::styled(format!("{mark}{}", title.brief), style);
+        let mut panel = Self { title, lines: vec![], culprit: None, theme, width };
+        let death = diagnosis.bad_end.as_ref().map(Death::of);
+        if let Some(death) = death.filter(|death| !death.evidence.is_empty()) {
+            panel.say("End", &death.evidence.join(" "), Style::new());
         }
-        it.notes(app);
-        it
+        match shown.or(diagnosis.failure) {
+            Some(index) => panel.failure(app, index),
+            None => panel.no_failure(app, &diagnosis),
+        }
+        panel.notes(app);
+        panel
     }
 
     fn say(&mut self, label: &str, text: &str, style: Style) {
@@ -46,19 +68,8 @@ impl Diagnosis {
         self.culprit = Some(site.clone());
     }
 
-    fn failure(&mut self, app: &App, index: usize, failure: &Failure) {
+    fn failure(&mut self, app: &App, index: usize) {
         let (verdict, plain) = (app.model().verdict(index), Style::new());
-        let cause = verdict.cause.label();
-        let (title, style) = match (failure.recovered, failure.was_survived()) {
-            (true, _) => ("! Out of memory, then recovered", self.theme.warning()),
-            (_, true) => ("✗ Out of memory, and went on", self.theme.alarm()),
-            _ => ("✗ Out of memory", self.theme.alarm()),
-        };
-        self.title = Line::styled(format!("{title}: {cause}"), style);
-        if let Some(death) = app.model().death().filter(|_| failure.was_survived()) {
-            let text = format!("Much later it {}. {}", death.how, death.evidence.join(" "));
-            self.say("End", &text, self.theme.alarm());
-        }
         if let Some(culprit) = verdict.culprits.first() {
             self.blame(app, "Culprit", &culprit.site);
         }
@@ -69,32 +80,9 @@ impl Diagnosis {
         }
     }
 
-    fn no_failure(&mut self, app: &App) {
-        let (model, theme, plain) = (app.model(), self.theme, Style::new());
-        let leak = app.leaks.list.iter().find(|leak| leak.kind != LeakKind::Unfreed);
-        let death = model.death();
-        self.title = match (&death, leak.map(|leak| leak.kind)) {
-            _ if model.ledger().totals().calls == 0 => "No CUDA call was recorded".into(),
-            (Some(death), _) => {
-                Line::styled(format!("✗ No GPU failure: it {}", death.how), theme.alarm())
-            }
-            (_, Some(LeakKind::Growing)) => {
-                Line::styled("! No failure, but memory grows", theme.warning())
-            }
-            (_, Some(_)) => Line::styled("! No failure, but memory is freed late", theme.warning()),
-            _ if model.ended() == Ended::Running => {
-                Line::styled("● Running; nothing grows", theme.good())
-            }
-            _ if model.trace().end_time() == 0 => "One moment, with no history".into(),
-            _ if !model.failures().is_empty() => {
-                Line::styled("● No fatal failure, and nothing grows", theme.good())
-            }
-            _ => Line::styled("● No failure, and nothing grows", theme.good()),
-        };
-        if let Some(death) = death.filter(|death| !death.evidence.is_empty()) {
-            self.say("Why", &death.evidence.join(" "), plain);
-        }
-        if let Some(leak) = leak {
+    fn no_failure(&mut self, app: &App, diagnosis: &Diagnosis) {
+        let (model, plain) = (app.model(), Style::new());
+        if let Some((_, leak)) = diagnosis.worst_leak() {
             self.blame(app, "Culprit", &leak.site);
             self.say("Why", &leaks::describe(app, leak), plain);
             self.say("Try", &leak.advice(model), plain);
@@ -130,7 +118,7 @@ impl Diagnosis {
         if app.findings.as_ref().is_some_and(|findings| !findings.bad_frees.is_empty()) {
             notes.push("The driver refused some frees; Leaks lists them.".to_owned());
         }
-        notes.extend(notes_of(model));
+        notes.extend(wording::notes(model));
         notes.extend(app.subject.job.unreadable.iter().map(ToString::to_string));
         notes.iter().for_each(|note| self.say("Note", note, self.theme.warning()));
     }

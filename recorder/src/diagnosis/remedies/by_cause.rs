@@ -1,0 +1,129 @@
+//! The remedies that follow from a failure's cause.
+
+use super::{Fix, Remedy};
+use crate::diagnosis::circumstances::Circumstances;
+use crate::diagnosis::growth::workload::is_decoding;
+use crate::diagnosis::{Culprit, Evidence, IdleHolder, opaque_pools};
+use crate::frameworks::torch;
+use crate::model::{Purpose, Site};
+use crate::simulate::{Hindsight, hindsight};
+use crate::total;
+use gpumemtrace_capture::AllocatorId;
+
+/// A pool that cannot be seen into is worth shrinking if it has one part in this many of the memory.
+const OPAQUE_POOL_DIVISOR: u64 = 4;
+
+pub(crate) fn for_failure(
+    at: &Circumstances,
+    evidence: &Evidence,
+    first: Option<&Culprit>,
+) -> Vec<Remedy> {
+    let site = first.map_or_else(|| at.asker(), |culprit| culprit.site.clone());
+    let mut fixes = match *evidence {
+        Evidence::Leak(ref leak) => leak.clone().map(Fix::StopLeak).into_iter().collect(),
+        Evidence::LargerThanCard => vec![Fix::CheckSize(site.origin)],
+        Evidence::Peak { pass_bytes, state_bytes } => for_peak(at, &site, pass_bytes, state_bytes),
+        Evidence::Holes { holder, .. } => for_holes(at, holder, first),
+        Evidence::Idle { holder, least_streams, .. } => {
+            let streams = (least_streams > 1).then_some(Fix::ReuseStreams);
+            [for_idle(at, holder)].into_iter().chain(streams).collect()
+        }
+        Evidence::PrivatePool { segments: 0, .. } => vec![Fix::TrimGraphMemory],
+        Evidence::PrivatePool { .. } => {
+            let frames = at.model.symbols().python_stack(site.stack);
+            let is_compiled =
+                frames.iter().filter_map(|it| it.file.as_deref()).any(torch::records_graphs);
+            vec![if is_compiled { Fix::FewerCompiledGraphs } else { Fix::ShareGraphPool }]
+        }
+        Evidence::OtherProcesses { neighbour: Some((index, fault)), .. } => {
+            vec![Fix::ChangeNeighbour(Box::new(at.neighbours[index].clone()), fault)]
+        }
+        Evidence::OtherProcesses { .. } => vec![Fix::FindOtherProcesses],
+        Evidence::Unexplained(why) => vec![Fix::Investigate(why)],
+    };
+    // More room only delays a leak.
+    if let (Some(_), Some(card_free_bytes)) = (at.room.cap_bytes, at.memory.card.free)
+        && !matches!(evidence, Evidence::Leak(_))
+    {
+        fixes.push(Fix::RaiseCap { allocator: at.failure.allocator(), card_free_bytes });
+    }
+    let remedy = |fix| {
+        let fits = matches!(fix, Fix::ReplayedSettings(_)).then_some(true);
+        let saves_bytes = match (&fix, evidence) {
+            (Fix::StopLeak(leak), _) => Some(leak.site.bytes),
+            (Fix::ReleaseIdle(_), Evidence::Idle { bytes, .. }) => Some(*bytes),
+            _ => None,
+        };
+        Remedy { fix, saves_bytes, fits }
+    };
+    fixes.into_iter().map(remedy).collect()
+}
+
+fn for_peak(at: &Circumstances, site: &Site, pass_bytes: u64, state_bytes: u64) -> Vec<Fix> {
+    let (sites, card, line) = (at.model.sites(), &at.memory.card, site.origin.clone());
+    let (in_use, overhead) = (card.in_use(), total(card.overhead.values().copied()));
+    let is_forward = sites.purpose(site.stack) == Purpose::Forward;
+    let mut fixes = if is_forward && is_decoding(site.stack, sites) {
+        vec![Fix::ShortenGeneration(line)]
+    } else if site.blocks == 0 && site.bytes > 0 {
+        vec![Fix::ShrinkRequest(line)]
+    } else if pass_bytes > in_use / 2 {
+        let trains = at.model.last_backward_before(at.failure.position).is_some();
+        let no_grad =
+            is_forward && trains && at.model.awaits_no_backward(site, at.failure.position);
+        let no_grad = no_grad.then(|| Fix::NoGrad(line.clone()));
+        no_grad.into_iter().chain([Fix::ShrinkPass { line, trains }]).collect()
+    } else if state_bytes > in_use / 2 {
+        vec![Fix::ShrinkState]
+    } else if let Some(&tally) = at.model.overheads().first().filter(|_| overhead > in_use) {
+        vec![Fix::LookAtDriverMemory(tally)]
+    } else {
+        vec![Fix::HoldLess(line)]
+    };
+    let pools =
+        opaque_pools::find(at.model).iter().filter(|it| it.bytes > in_use / OPAQUE_POOL_DIVISOR);
+    fixes.extend(pools.copied().map(Fix::ShrinkOpaquePool));
+    fixes
+}
+
+fn has_expandable_segments(at: &Circumstances) -> bool {
+    at.memory.segments.iter().any(|segment| segment.is_expandable)
+}
+
+fn for_holes(at: &Circumstances, holder: IdleHolder, first: Option<&Culprit>) -> Vec<Fix> {
+    let mut fixes = Vec::new();
+    if at.room.pending_free_bytes > at.room.cached_free_bytes {
+        fixes.push(Fix::SynchroniseStreams);
+    }
+    let is_pytorch = holder == IdleHolder::Allocator(AllocatorId::PYTORCH);
+    let guess = (is_pytorch && !has_expandable_segments(at)).then_some(Fix::ExpandableSegments);
+    if is_pytorch || !matches!(holder, IdleHolder::Allocator(_)) {
+        match hindsight(at.model.trace(), at.failure) {
+            Hindsight::Fits(settings) => fixes.push(Fix::ReplayedSettings(settings)),
+            Hindsight::NothingFits => fixes.push(Fix::NoSettingFits),
+            Hindsight::TooLong => fixes.extend(guess.into_iter().chain([Fix::Simulate])),
+            Hindsight::Unlike => fixes.extend(guess),
+        }
+    }
+    if let Some(Culprit { site, pinned_bytes: Some(pinned) }) = first {
+        let purpose = at.model.sites().purpose(site.stack);
+        let is_working_set = matches!(purpose, Purpose::Forward | Purpose::Backward)
+            && site.bytes >= *pinned
+            && at.leak_of(site).is_none();
+        fixes.push(if is_working_set {
+            Fix::PadShapes
+        } else {
+            Fix::AllocateEarlier(site.origin.clone())
+        });
+    }
+    fixes
+}
+
+fn for_idle(at: &Circumstances, holder: IdleHolder) -> Fix {
+    let IdleHolder::Allocator(allocator) = holder else { return Fix::ReleaseIdle(holder) };
+    let releasable = at.memory.fragmentation_of(allocator).releasable_bytes;
+    match has_expandable_segments(at) || releasable >= at.room.shortfall_bytes {
+        true => Fix::ReleaseIdle(holder),
+        false => Fix::UnpinIdle(allocator),
+    }
+}

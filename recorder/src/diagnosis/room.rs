@@ -1,0 +1,79 @@
+//! The arithmetic of a failure: what the request could have had, and what was missing.
+
+use crate::model::{DeviceMemory, Failure, Model, Owner};
+use gpumemtrace_capture::{AllocatorId, MemoryKind};
+
+/// The driver can refuse a request that is a little smaller than what it calls free.
+pub(super) const DRIVER_SLACK: u64 = 64 << 20;
+
+/// The figures that a verdict rests on.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub struct Room {
+    /// What the process could still get from the driver, as far as is known.
+    pub available_bytes: u64,
+    /// The card had room, so the allocator has a limit of its own, of at least this much.
+    pub cap_bytes: Option<u64>,
+    /// The request less what was available.
+    pub shortfall_bytes: u64,
+    pub in_use_bytes: u64,
+    /// Free space in the cache of the allocator that was asked.
+    pub cached_free_bytes: u64,
+    /// The largest piece of that on the request's stream.
+    pub largest_hole_bytes: u64,
+    pub pending_free_bytes: u64,
+}
+
+impl Room {
+    /// `most_held` is the most that the process had held on the device until then.
+    pub(super) fn new(
+        model: &Model,
+        failure: &Failure,
+        memory: &DeviceMemory,
+        most_held: u64,
+    ) -> Self {
+        let (card, requested) = (&memory.card, failure.requested_bytes);
+        let (allocator, is_direct) = (failure.allocator(), !failure.is_for_tensor());
+        let is_stream_ordered = failure.kind() == Some(MemoryKind::StreamOrdered);
+        let cached_free_bytes = match allocator {
+            _ if is_stream_ordered => card.driver_pool,
+            AllocatorId::DRIVER if failure.kind() == Some(MemoryKind::Device) => card.pool,
+            _ => card.caches.iter().find(|it| it.allocator == allocator).map_or(0, |it| it.bytes),
+        };
+        let usable = memory.segments.iter().filter(|segment| match segment.owner {
+            Owner::Torch => {
+                segment.allocator == allocator && segment.stream == failure.event.stream
+            }
+            Owner::Pool => is_direct,
+            Owner::Graph | Owner::Direct => false,
+        });
+        let holes = usable.flat_map(|segment| segment.holes()).map(|hole| hole.size);
+
+        let is_capped = !is_direct
+            && failure.driver_bytes.is_none()
+            && match card.free {
+                Some(free) => free >= requested.saturating_add(DRIVER_SLACK),
+                // A recording would show the driver's refusal, had there been one.
+                None => !is_stream_ordered && model.process().imported_from.is_none(),
+            };
+        // What libraries take from the driver does not count against a framework's cap.
+        let held = card.in_frameworks();
+        let cap_bytes =
+            is_capped.then(|| most_held.saturating_sub(card.reserved() - held).max(held));
+        let available_bytes = match (cap_bytes, card.free, card.total) {
+            (Some(cap), ..) => cap - held,
+            (None, Some(free), _) => free,
+            (None, None, total) => {
+                total.unwrap_or(0).saturating_sub(card.own()).min(requested.saturating_sub(1))
+            }
+        };
+        Self {
+            available_bytes,
+            cap_bytes,
+            shortfall_bytes: requested.saturating_sub(available_bytes).max(1),
+            in_use_bytes: card.in_use(),
+            cached_free_bytes,
+            largest_hole_bytes: holes.max().unwrap_or(0),
+            pending_free_bytes: memory.pending_free_bytes(),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What we know of each framework and library: its code, its allocator, its settings and advice.
+//!
+//! Each has one file. The tables are words separated by white space.
+
+pub(crate) mod cuda_libraries;
+mod cupy;
+mod jax;
+mod rmm;
+mod tensorflow;
+pub(crate) mod torch;
+pub(crate) mod transformers;
+
+pub(crate) struct Framework {
+    /// Also the name of its allocator in a trace.
+    pub name: &'static str,
+    /// Its Python packages.
+    pub packages: &'static str,
+    /// Parts of paths that are its own, wherever it is installed or checked out.
+    pub folders: &'static str,
+    /// How the file names of the Python code that it generates begin.
+    pub generated_files: &'static str,
+    /// How the file names of its shared libraries begin.
+    pub libraries: &'static str,
+    pub namespaces: &'static str,
+    pub pool: Option<PoolFacts>,
+    pub cache: Option<LibraryCache>,
+}
+
+/// An allocator that keeps memory from the driver, and cuts the program's blocks from it.
+pub(crate) struct PoolFacts {
+    /// What its users call it: a cache or a pool.
+    pub noun: &'static str,
+    /// The call or setting that makes it give back, or never take, what lies idle.
+    pub release: &'static str,
+    /// The setting that caps it.
+    pub cap: Option<&'static str>,
+    /// Before it refuses a request, it returns every empty segment that it can.
+    pub flushes_before_failing: bool,
+    pub outside_view: Option<OutsideView>,
+}
+
+/// How to know a pool of which only the calls to the driver were recorded.
+pub(crate) struct OutsideView {
+    /// Parts of the module, file or function of a frame, in lower case.
+    pub marks: &'static str,
+    /// The variable that takes the pool away, and the starts of the values that do.
+    pub switch: Option<(&'static str, &'static str)>,
+    pub how_to_see_inside: &'static str,
+}
+
+/// Memory that a library keeps between calls, unasked.
+pub(crate) struct LibraryCache {
+    /// Finishes the sentence "This is ...".
+    pub what: &'static str,
+    pub advice_in_pytorch: &'static str,
+    pub advice: &'static str,
+}
+
+impl Framework {
+    const fn named(name: &'static str) -> Self {
+        let (packages, folders, generated_files, libraries, namespaces) = ("", "", "", "", "");
+        let (pool, cache) = (None, None);
+        Self { name, packages, folders, generated_files, libraries, namespaces, pool, cache }
+    }
+}
+
+/// A stack belongs to the first that it matches, so one that runs inside another comes before it.
+const FRAMEWORKS: [Framework; 5] =
+    [rmm::RMM, tensorflow::TENSORFLOW, jax::JAX, cupy::CUPY, torch::PYTORCH];
+
+pub(crate) fn all() -> impl Iterator<Item = &'static Framework> {
+    FRAMEWORKS.iter().chain(&cuda_libraries::ALL)
+}
+
+pub(crate) fn named(name: &str) -> Option<&'static Framework> {
+    all().find(|framework| framework.name == name)
+}
+
+/// The words of one table of every framework.
+pub(crate) fn words(table: fn(&Framework) -> &'static str) -> impl Iterator<Item = &'static str> {
+    all().flat_map(move |framework| table(framework).split_whitespace())
+}
+
+/// The framework or library that a shared library's path belongs to.
+pub(crate) fn of_library(path: &str) -> Option<&'static Framework> {
+    let file = path.rsplit('/').next()?;
+    let package = package_of(path);
+    all()
+        .find(|it| it.libraries.split_whitespace().any(|start| file.starts_with(start)))
+        .or_else(|| all().find(|it| it.packages.split_whitespace().any(|it| Some(it) == package)))
+}
+
+/// The installed Python package that a file belongs to.
+pub(crate) fn package_of(path: &str) -> Option<&str> {
+    path.rsplit_once("-packages/")?.1.split('/').next()
+}
+
+/// The part of a training step that a framework's function stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Work {
+    Backward,
+    Forward,
+    Optimizer,
+    BuildingModel,
+}

@@ -1,0 +1,129 @@
+//! A leak in words.
+
+use crate::diagnosis::{Leak, LeakKind, Outlook};
+use crate::frameworks::{self, LibraryCache, cuda_libraries};
+use crate::model::{Model, Purpose};
+use crate::words::{counted, duration, percent};
+use gpumemtrace_capture::{Bytes, MemoryKind};
+
+impl Leak {
+    /// How it behaves, to stand under its size: `+2.00 MiB a step (40.0 MiB/s) for 30 steps`.
+    pub fn behaviour(&self, model: &Model) -> String {
+        let (per_step, steps) = (Bytes(self.bytes_per_step), counted(self.steps, "step"));
+        match self.kind {
+            LeakKind::Growing => {
+                let rate = Some(self.bytes_per_second).filter(|&rate| rate > 0);
+                let rate = rate.map(|rate| format!(" ({}/s)", Bytes(rate))).unwrap_or_default();
+                format!("+{per_step}{} a step{rate} for {steps}", self.memory_clause())
+            }
+            LeakKind::LateFreed => {
+                let freer = model.sites().origin(self.freed_by, true).brief();
+                let bursts = counted(self.bursts, "burst");
+                format!(
+                    "piles up by {per_step} a step for {steps}; {bursts}, the largest at {freer}"
+                )
+            }
+            LeakKind::Unfreed => "held at exit, without having grown".to_owned(),
+        }
+    }
+
+    /// A sentence about `subject`, which holds `bytes` in `blocks`.
+    pub(super) fn sentence(&self, model: &Model, subject: &str, bytes: u64, blocks: u64) -> String {
+        let held =
+            format!("{}{} in {}", Bytes(bytes), self.memory_clause(), counted(blocks, "block"));
+        let (per_step, steps) = (Bytes(self.bytes_per_step), counted(self.steps, "step"));
+        let mut text = match self.kind {
+            LeakKind::Growing => {
+                format!("{subject} holds {held}, and grew by {per_step} a step for {steps}.")
+            }
+            LeakKind::LateFreed => {
+                format!(
+                    "{subject} holds {held} that are freed only in bursts, about every {steps}."
+                )
+            }
+            LeakKind::Unfreed => {
+                let peak = model.ledger().peak().bytes;
+                let share =
+                    self.is_on_device().then(|| format!(", {} of the peak,", percent(bytes, peak)));
+                format!(
+                    "{subject} still held {held}{} at exit, without having grown.",
+                    share.unwrap_or_default()
+                )
+            }
+        };
+        text.extend(self.library_cache().map(|cache| format!(" This is {}.", cache.what)));
+        text
+    }
+
+    /// What it holds and how it behaves, as sentences.
+    pub fn description(&self, model: &Model) -> String {
+        self.sentence(model, "It", self.site.bytes, self.site.blocks)
+    }
+
+    fn memory_clause(&self) -> &'static str {
+        match self.memory {
+            MemoryKind::Managed => " of managed memory",
+            kind if kind.is_pinned() => " of pinned memory",
+            _ => "",
+        }
+    }
+
+    /// The cache that a library keeps for itself, if that is what this is.
+    fn library_cache(&self) -> Option<&'static LibraryCache> {
+        let framework = match &self.site.origin.library {
+            Some(library) => frameworks::named(library),
+            None => {
+                let frames = self.site.frames();
+                frames.iter().find_map(|it| cuda_libraries::of_workspace(it.function.as_deref()?))
+            }
+        };
+        framework?.cache.as_ref()
+    }
+
+    /// What to change, in one or two sentences.
+    pub fn advice(&self, model: &Model) -> String {
+        let (origin, place) = (&self.site.origin, self.site.origin.brief());
+        let is_tensor = origin.library.is_none() && self.memory != MemoryKind::Device;
+        let is_python = !model.symbols().python_stack(self.site.stack).is_empty();
+        let pool =
+            origin.library.as_deref().and_then(frameworks::named).and_then(|it| it.pool.as_ref());
+        if let Some(cache) = self.library_cache() {
+            let in_pytorch = is_python && model.uses_pytorch();
+            let advice = if in_pytorch { cache.advice_in_pytorch } else { cache.advice };
+            return format!("What grows at {place} is {}. {advice}", cache.what);
+        }
+        match (self.kind, pool.filter(|pool| pool.outside_view.is_some())) {
+            (LeakKind::LateFreed, _) if is_python => format!(
+                "Whatever owns the memory from {place} outlives its step, as objects in a reference \
+                 cycle do until Python's collector runs: break the cycle, or `del` the tensor."
+            ),
+            (LeakKind::LateFreed, _) => {
+                format!("Free the memory from {place} in the step that uses it.")
+            }
+            _ if is_tensor && model.sites().purpose(self.site.stack) == Purpose::Forward => {
+                format!(
+                    "Something keeps each step's results from {place}: store only what you need of \
+                     them, such as loss.item() or output.detach().cpu()."
+                )
+            }
+            _ if is_tensor => format!(
+                "Find what keeps the tensors from {place}, such as a list or a cache: drop them, \
+                 bound it, or move them to the host."
+            ),
+            (_, Some(pool)) => format!(
+                "Drop the arrays from {place}; if their sizes vary, the {} may be what grows: {}.",
+                pool.noun, pool.release
+            ),
+            _ => format!("Free what {place} allocates, or reuse one buffer."),
+        }
+    }
+}
+
+impl Outlook {
+    pub fn sentence(&self, device: u8) -> String {
+        let seconds = self.seconds.filter(|&seconds| seconds > 0);
+        let time = seconds.map(|it| format!(" ({})", duration(it.saturating_mul(1_000_000_000))));
+        let steps = counted(self.steps, "more step");
+        format!("At this rate GPU {device} is full in {steps}{}.", time.unwrap_or_default())
+    }
+}

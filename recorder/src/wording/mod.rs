@@ -1,0 +1,14 @@
+//! A [`Diagnosis`](crate::diagnosis::Diagnosis) in words. The report, its JSON, the viewer and the
+//! exports all take their sentences from here.
+
+mod death;
+mod headline;
+mod leaks;
+mod notes;
+mod remedies;
+mod verdict;
+
+pub use death::Death;
+pub use headline::{Severity, Title};
+pub use notes::{notes, notices};
+pub use verdict::Verdict;
