@@ -1,5 +1,7 @@
 //! The driver's types, as far as the hooks look into them.
 
+use gpumemtrace_capture::MemoryKind;
+
 pub type Status = i32;
 /// A context, stream, module, array or the like.
 pub type Handle = u64;
@@ -16,54 +18,25 @@ pub const NOT_FOUND: Status = 500;
 pub const NOT_READY: Status = 600;
 pub const NOT_SUPPORTED: Status = 801;
 
-/// A pointer that the program passed to the driver. Only a hook's parameter list makes one, so
-/// CUDA's contract vouches for it: it is null, or valid for as long as the call lasts.
-#[repr(transparent)]
-pub struct Arg<T>(*mut T);
-
-impl<T> Clone for Arg<T> {
-    fn clone(&self) -> Self {
-        *self
-    }
+/// A hooked entry point, as a trace numbers it.
+#[derive(Clone, Copy)]
+pub struct Api {
+    pub number: u16,
+    /// Whether stream 0 means the per-thread default stream.
+    pub per_thread: bool,
 }
 
-impl<T> Copy for Arg<T> {}
+impl Api {
+    /// Not a driver call.
+    pub const NONE: Self = Self { number: 0, per_thread: false };
 
-impl<T> Default for Arg<T> {
-    fn default() -> Self {
-        Self(std::ptr::null_mut())
-    }
-}
-
-impl<T: Default> Arg<T> {
-    pub fn is_null(self) -> bool {
-        self.0.is_null()
-    }
-
-    /// For passing it on to the driver.
-    pub fn address(self) -> usize {
-        self.0 as usize
-    }
-
-    /// The value, or zeroes for a null pointer, which the driver refuses.
-    pub fn get(self) -> T {
-        self.at(0)
-    }
-
-    /// An element of an array argument. The call's own count must cover `index`.
-    pub fn at(self, index: usize) -> T {
-        if self.0.is_null() {
-            return T::default();
-        }
-        // SAFETY: the pointer is valid by CUDA's contract, and every `T` here is plain numbers.
-        unsafe { self.0.add(index).read_unaligned() }
-    }
-
-    /// Replaces a result that the driver has written.
-    pub fn set(self, value: T) {
-        if !self.0.is_null() {
-            // SAFETY: the program passed this pointer for the driver to write a `T` through.
-            unsafe { self.0.write_unaligned(value) };
+    /// The stream as a trace numbers it, whichever way the call named a default stream.
+    #[inline]
+    pub fn stream(self, stream: Handle) -> Handle {
+        match stream {
+            0 if self.per_thread => gpumemtrace_capture::PER_THREAD_STREAM,
+            LEGACY_STREAM => 0,
+            stream => stream,
         }
     }
 }
@@ -71,12 +44,12 @@ impl<T: Default> Arg<T> {
 /// `CUmemLocation`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Location {
+pub struct MemoryLocation {
     kind: i32,
     id: i32,
 }
 
-impl Location {
+impl MemoryLocation {
     /// The device's ordinal; `None` for any kind of host memory.
     pub fn device(self) -> Option<i32> {
         const DEVICE: i32 = 1;
@@ -90,13 +63,39 @@ impl Location {
 pub struct AllocationProperties {
     kind: i32,
     handle_types: i32,
-    pub location: Location,
+    pub location: MemoryLocation,
+}
+
+/// Memory that a size alone asks for. Allocations with different flags cannot stand in for each other.
+#[derive(Clone, Copy, PartialEq)]
+pub enum PlainMemory {
+    Device,
+    Pinned(u32),
+    Managed(u32),
+}
+
+impl PlainMemory {
+    pub fn kind(self) -> MemoryKind {
+        match self {
+            Self::Device => MemoryKind::Device,
+            Self::Pinned(_) => MemoryKind::Pinned,
+            Self::Managed(_) => MemoryKind::Managed,
+        }
+    }
 }
 
 /// `CUipcMemHandle`, which is passed by value.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct IpcHandle(pub [u8; 64]);
+
+impl IpcHandle {
+    /// FNV-1a, which gives the exporter and the reader the same number.
+    pub fn key(self) -> u64 {
+        let mix = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        self.0.into_iter().fold(0xcbf2_9ce4_8422_2325, mix)
+    }
+}
 
 impl Default for IpcHandle {
     fn default() -> Self {

@@ -1,11 +1,12 @@
 //! One hooked call, from the program to the real function and back.
 
-use crate::abi::{Handle, LEGACY_STREAM, OUT_OF_MEMORY, SUCCESS, Status};
-use crate::sampling;
-use crate::session::{self, Context, Session, ThreadState};
-use crate::table::Api;
+use crate::abi::{Api, Handle, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::layers::{Beneath, Caller, DriverRequest, LayerStack};
+use crate::session::{LiveContext, Session, ThreadState};
+use crate::threads::Guard;
+use crate::{driver, lifecycle};
 use gpumemtrace_capture::ring::Outcome;
-use gpumemtrace_capture::{Event, Op, OverheadCause, PER_THREAD_STREAM, StackId};
+use gpumemtrace_capture::{ContextId, Event, Op, OverheadCause, StackId};
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -13,41 +14,52 @@ pub struct Call<'a> {
     pub session: &'static Session,
     pub thread: &'a mut ThreadState,
     api: Api,
-    forward: &'a dyn Fn() -> Status,
+    forward: Forward<'a>,
     /// The real function's result, once it has run.
     pub status: Status,
     pub stream: Handle,
-    context: Option<Context>,
+    /// Whether our pool served the call.
+    pub pooled: bool,
+    context: Option<LiveContext>,
     stack: Option<StackId>,
     /// When the real function returned, and how long it took, if it was timed.
     returned: Option<u64>,
     duration: u64,
 }
 
-/// Runs `handler`, which calls `forward` through the [`Call`]. Whatever goes wrong on our side,
-/// the real function runs, and the program gets its result and its `errno`.
+/// Sends a call through the layers to the real function. A handler may give a request in place of its row's.
+type Forward<'a> = &'a dyn Fn(Option<&mut dyn Caller>, Option<&DriverRequest>) -> Status;
+
+/// Runs `handler`, which sends `request` through `layers` to `real` by way of the [`Call`].
+/// Whatever goes wrong on our side, the call is made, and the program gets its result and its `errno`.
 pub fn dispatch(
     api: Api,
-    forward: &dyn Fn() -> Status,
+    (layers, request): (LayerStack, &DriverRequest),
+    real: &dyn Fn() -> Status,
     handler: &dyn Fn(&mut Call) -> Status,
 ) -> Status {
     // SAFETY: it returns this thread's `errno`, which lives as long as the thread.
     let errno = unsafe { Cell::from_mut(&mut *libc::__errno_location()) };
     let program_errno = Cell::new(errno.get());
-    let forwarded = Cell::new(None);
-    let forward = || {
+    let real = || {
         errno.set(program_errno.get());
-        let status = forward();
+        let status = real();
         program_errno.set(errno.get());
+        status
+    };
+    let forwarded = Cell::new(None);
+    let forward: Forward = &|caller, handlers_request| {
+        let status =
+            Beneath { layers, real: &real, caller }.pass(handlers_request.unwrap_or(request));
         forwarded.set(Some(status));
         status
     };
-    let handled = with_call(api, &forward, |call| {
+    let handled = enter(api, forward, |call| {
         let status = handler(call);
-        sampling::sample_if_due(call);
+        call.sample_if_due();
         status
     });
-    let status = handled.or(forwarded.get()).unwrap_or_else(forward);
+    let status = handled.or(forwarded.get()).unwrap_or_else(|| forward(None, None));
     errno.set(program_errno.get());
     status
 }
@@ -60,9 +72,14 @@ pub fn with_call<T>(
     forward: &dyn Fn() -> Status,
     work: impl FnOnce(&mut Call) -> T,
 ) -> Option<T> {
-    let mut guard = session::Guard::enter()?;
+    enter(api, &|_, _| forward(), work)
+}
+
+#[inline(always)]
+fn enter<T>(api: Api, forward: Forward, work: impl FnOnce(&mut Call) -> T) -> Option<T> {
+    let mut guard = Guard::enter()?;
     let result = catch_unwind(AssertUnwindSafe(|| {
-        let session = session::current_or_start()?;
+        let session = lifecycle::current_or_start()?;
         Some(work(&mut Call {
             session,
             thread: guard.thread_state(session),
@@ -70,6 +87,7 @@ pub fn with_call<T>(
             forward,
             status: SUCCESS,
             stream: 0,
+            pooled: false,
             context: None,
             stack: None,
             returned: None,
@@ -77,7 +95,7 @@ pub fn with_call<T>(
         }))
     }));
     result.unwrap_or_else(|_| {
-        session::abandon();
+        lifecycle::abandon();
         None
     })
 }
@@ -91,11 +109,7 @@ impl Call<'_> {
 
     /// The stream as a trace numbers it, whichever way the call named a default stream.
     pub fn recorded_stream(&self) -> Handle {
-        match self.stream {
-            0 if !matches!(self.api, Api::None) && self.api.entry().per_thread => PER_THREAD_STREAM,
-            LEGACY_STREAM => 0,
-            stream => stream,
-        }
+        self.api.stream(self.stream)
     }
 
     /// Whether work on the call's stream goes into a graph.
@@ -104,18 +118,18 @@ impl Call<'_> {
     }
 
     /// The context that the call acts on: the thread's current one, unless one was set.
-    pub fn context(&mut self) -> Context {
+    pub fn context(&mut self) -> LiveContext {
         *self.context.get_or_insert_with(|| self.session.current_context(self.thread))
     }
 
-    pub fn set_context(&mut self, context: Context) {
+    pub fn set_context(&mut self, context: LiveContext) {
         self.context = Some(context);
     }
 
     /// For a call that names its device, and needs no context there.
     pub fn set_device(&mut self, device: u8) {
         self.session.define_device(device);
-        self.context = Some(Context { device, ..self.context() });
+        self.context = Some(LiveContext { device, ..self.context() });
     }
 
     /// Whether the caller, past the CUDA runtime, is in a library whose name has such a prefix.
@@ -125,26 +139,31 @@ impl Call<'_> {
 
     /// Runs the real function without reading the clock.
     pub fn run_untimed(&mut self) -> Status {
-        self.status = (self.forward)();
+        self.status = (self.forward)(Some(self), None);
         self.status
     }
 
-    /// Runs the real function.
-    pub fn run(&mut self) -> Status {
-        let forward = self.forward;
-        self.status = self.timed(forward);
-        self.status
-    }
-
-    /// Runs the real function or a stand-in for it, and notes the time that it took.
+    /// Runs the real function, and notes the time that it took.
     #[inline]
-    pub fn timed<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let Some(trace) = self.session.trace else { return work() };
-        let start = trace.now();
-        let result = work();
-        let end = trace.now();
-        (self.returned, self.duration) = (Some(end), end.saturating_sub(start));
-        result
+    pub fn run(&mut self) -> Status {
+        self.run_timed(None)
+    }
+
+    /// The same, where only the handler can tell the layers what the call means.
+    pub fn run_as(&mut self, request: &DriverRequest) -> Status {
+        self.run_timed(Some(request))
+    }
+
+    #[inline]
+    fn run_timed(&mut self, request: Option<&DriverRequest>) -> Status {
+        let (forward, trace) = (self.forward, self.session.trace);
+        let start = trace.map(|trace| trace.now());
+        self.status = forward(Some(self), request);
+        if let Some((trace, start)) = trace.zip(start) {
+            let end = trace.now();
+            (self.returned, self.duration) = (Some(end), end.saturating_sub(start));
+        }
+        self.status
     }
 
     pub fn succeeded(&self) -> bool {
@@ -154,13 +173,6 @@ impl Call<'_> {
     pub fn run_and_record(&mut self, op: Op) -> Status {
         self.run();
         self.record(op)
-    }
-
-    /// Runs and records a call, and notes the device memory that the driver takes in it.
-    pub fn run_measured(&mut self, cause: OverheadCause, op: Op) -> Status {
-        let bytes = sampling::measure(self);
-        self.record(op);
-        self.note_overhead(cause, bytes)
     }
 
     /// Runs and records a call that releases memory. Its event takes its place first: otherwise
@@ -187,7 +199,7 @@ impl Call<'_> {
     pub fn record(&mut self, op: Op) -> Status {
         if let Some(trace) = self.session.trace {
             if self.status == OUT_OF_MEMORY {
-                sampling::sample_now(self);
+                self.sample_now();
             }
             let duration = std::mem::take(&mut self.duration);
             trace.write(&Event { status: self.status as u16, duration, ..self.event(op) });
@@ -205,7 +217,7 @@ impl Call<'_> {
         trace.write(&Event { time: trace.now(), thread, stack, device, op, ..Event::default() });
     }
 
-    /// Notes what [`sampling::measure`] found, and returns the call's status.
+    /// Notes what a measurement found, and returns the call's status.
     #[inline]
     pub fn note_overhead(&mut self, cause: OverheadCause, bytes: i64) -> Status {
         if bytes != 0 {
@@ -222,6 +234,40 @@ impl Call<'_> {
         }
     }
 
+    /// Records a fact about a call that succeeded, beside the call's own event.
+    pub fn note(&mut self, op: Op) -> Status {
+        if let Some(trace) = self.session.trace.filter(|_| self.succeeded()) {
+            trace.write(&self.event(op));
+        }
+        self.status
+    }
+
+    /// Whether the driver may be asked for its memory figures.
+    pub fn can_query_memory(&mut self) -> bool {
+        !self.session.captures.any() && self.context().id != ContextId::NONE
+    }
+
+    #[inline]
+    fn sample_if_due(&mut self) {
+        let sampler = &self.session.sampler;
+        if sampler.is_due() && self.can_query_memory() && sampler.take_due() {
+            self.sample(false);
+        }
+    }
+
+    /// Samples the call's device, whether or not anything has changed.
+    pub fn sample_now(&mut self) {
+        self.sample(true);
+    }
+
+    #[cold]
+    fn sample(&mut self, forced: bool) {
+        let Some(trace) = self.session.trace else { return };
+        let device = self.context().device;
+        let can_query = self.can_query_memory() && driver::current_device() == Some(device);
+        self.session.sampler.sample(trace, device, can_query, forced);
+    }
+
     /// The call's stack, which is captured once.
     #[inline]
     pub fn stack(&mut self) -> StackId {
@@ -233,13 +279,13 @@ impl Call<'_> {
 
     #[inline]
     fn event(&mut self, op: Op) -> Event {
-        let Context { id: context, device } = self.context();
+        let LiveContext { id: context, device } = self.context();
         let Some(trace) = self.session.trace else { return Event::default() };
         let stack = self.stack();
         Event {
             thread: self.thread.id(trace),
             time: self.returned.unwrap_or_else(|| trace.now()),
-            api: self.api as u16,
+            api: self.api.number,
             stream: self.recorded_stream(),
             stack,
             device,
@@ -247,5 +293,19 @@ impl Call<'_> {
             op,
             ..Event::default()
         }
+    }
+}
+
+impl Caller for Call<'_> {
+    fn context(&mut self) -> LiveContext {
+        Call::context(self)
+    }
+
+    fn is_from(&mut self, libraries: &[&str]) -> bool {
+        Call::is_from(self, libraries)
+    }
+
+    fn note_pooled(&mut self) {
+        self.pooled = true;
     }
 }

@@ -1,7 +1,7 @@
 //! `GPUMEMTRACE_COUNTERS=on`: records the page faults and migrations of managed memory, from CUPTI.
 
 use crate::trace::Trace;
-use crate::{loader, session, settings, warn};
+use crate::{loader, settings, threads, warn};
 use dlopen2::raw::Library;
 use gpumemtrace_capture::{Definition, Op, Paging};
 use std::ffi::OsStr;
@@ -21,7 +21,7 @@ const BETWEEN_GPUS: u32 = 8;
 
 /// The start of `CUpti_ActivityUnifiedMemoryCounter2` and its successors.
 #[repr(C)]
-struct Record {
+struct PagingRecord {
     kind: u32,
     counter: u32,
     value: u64,
@@ -32,8 +32,8 @@ struct Record {
     flags: u32,
 }
 
-type Request = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
-type Complete = unsafe extern "C" fn(usize, u32, *mut u8, usize, usize);
+type RequestBuffer = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+type CompleteBuffer = unsafe extern "C" fn(usize, u32, *mut u8, usize, usize);
 
 struct Cupti {
     library: Library,
@@ -84,7 +84,7 @@ fn enable(trace: &'static Trace) -> Result<(), String> {
     call!(library, "cuptiActivityConfigureUnifiedMemoryCounter"(
         config.as_ptr() => *const Config, config.len() as u32 => u32
     ))?;
-    call!(library, "cuptiActivityRegisterCallbacks"(lend_buffer => Request, read_buffer => Complete))?;
+    call!(library, "cuptiActivityRegisterCallbacks"(lend_buffer => RequestBuffer, read_buffer => CompleteBuffer))?;
     call!(library, "cuptiActivityEnable"(UNIFIED_MEMORY_COUNTER => u32))?;
     // Without it a kill only loses more.
     _ = call!(library, "cuptiActivityFlushPeriod"(FLUSH_PERIOD_MS => u32));
@@ -114,7 +114,7 @@ fn own() -> Option<&'static Cupti> {
 
 extern "C" fn flush() {
     const FORCED: u32 = 1;
-    let _guard = session::Guard::enter();
+    let _guard = threads::Guard::enter();
     own().map(|cupti| call!(cupti.library, "cuptiActivityFlushAll"(FORCED => u32)));
 }
 
@@ -124,14 +124,14 @@ unsafe extern "C" fn lend_buffer(buffer: *mut *mut u8, size: *mut usize, records
 }
 
 unsafe extern "C" fn read_buffer(_: usize, _: u32, buffer: *mut u8, _: usize, used: usize) {
-    let mut next: *const Record = std::ptr::null();
+    let mut next: *const PagingRecord = std::ptr::null();
     while let Some(cupti) = own()
         && call!(cupti.library, "cuptiActivityGetNextRecord"(
-            buffer => *mut u8, used => usize, &mut next => *mut *const Record
+            buffer => *mut u8, used => usize, &mut next => *mut *const PagingRecord
         ))
         .is_ok()
     {
-        // SAFETY: every record starts with its kind, and those of this kind are a `Record`.
+        // SAFETY: every record starts with its kind, and those of this kind are a `PagingRecord`.
         let record = unsafe { (*next.cast::<u32>() == UNIFIED_MEMORY_COUNTER).then(|| &*next) };
         if let Some(op) = record.and_then(|record| record.op(cupti.epoch)) {
             cupti.trace.note(0, op);
@@ -141,7 +141,7 @@ unsafe extern "C" fn read_buffer(_: usize, _: u32, buffer: *mut u8, _: usize, us
     unsafe { libc::free(buffer.cast()) };
 }
 
-impl Record {
+impl PagingRecord {
     fn op(&self, epoch: u64) -> Option<Op> {
         const READ: u32 = 1;
         const PREFETCH: u32 = 4;

@@ -35,9 +35,9 @@ macro_rules! call_driver {
         if address.is_null() || address == $crate::driver::MISSING {
             None
         } else {
-            type Function = unsafe extern "C" fn($($type),*) -> $crate::abi::Status;
+            type DriverFunction = unsafe extern "C" fn($($type),*) -> $crate::abi::Status;
             // SAFETY: each use gives the function's documented signature and valid arguments.
-            Some(unsafe { std::mem::transmute::<Address, Function>(address)($($argument),*) })
+            Some(unsafe { std::mem::transmute::<Address, DriverFunction>(address)($($argument),*) })
         }
     }};
 }

@@ -17,7 +17,7 @@ unsafe impl Sync for Hook {}
 /// A program that links to an entry point reaches `export`, which goes on to the next definition,
 /// perhaps another interposer's. One that looks it up gets a *stand-in*, which goes on to exactly
 /// the function that the look-up found.
-pub struct Entry {
+pub struct EntryPoint {
     pub name: &'static CStr,
     /// The first CUDA version for which the resolver selects this variant.
     pub since: i32,
@@ -29,7 +29,7 @@ pub struct Entry {
     next: Cached,
 }
 
-impl Entry {
+impl EntryPoint {
     pub const fn new(name: &'static str, since: i32, per_thread: bool, hooks: [Hook; 3]) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("not a C string") };
         let [export, stand_ins @ ..] = hooks;
@@ -67,17 +67,19 @@ impl Entry {
 
 /// Defines the three hooks of one name. They share `body`, which is in scope.
 macro_rules! define_hooks {
-    ($name:ident ($($argument:ident: $type:ty),*)) => {
+    ($name:ident ($($argument:ident: $type:ty $([$count:expr])?),*)) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Status {
-            body(Api::$name, Api::$name.entry().next(), $($argument),*)
+            // SAFETY: these are the program's own arguments, and the function is this row's.
+            unsafe { body(TableRow::$name.api(), TableRow::$name.entry().next(), $($argument),*) }
         }
 
         pub mod $name {
             use super::*;
 
             unsafe extern "C" fn stand_in<const INDEX: usize>($($argument: $type),*) -> Status {
-                body(Api::$name, Api::$name.entry().target(INDEX), $($argument),*)
+                // SAFETY: as in the export.
+                unsafe { body(TableRow::$name.api(), TableRow::$name.entry().target(INDEX), $($argument),*) }
             }
 
             pub const HOOKS: [Hook; 3] =
@@ -86,99 +88,99 @@ macro_rules! define_hooks {
     };
 }
 
-/// Defines a row's `body`, which runs its handler around the real function.
+/// Defines a row's `body`, which runs its handler around the layers and the real function.
 macro_rules! define_body {
-    ($call:ident ($($argument:ident: $type:ty),*) $($kind:ident)? => $handler:expr $(, $when:ident => $detour:expr)?) => {
+    ($call:ident $api:ident ($($argument:ident: $type:ty $([$count:expr])?),*) $($kind:ident)?
+        => $handler:expr $(, $request:expr $(, $layers:expr)?)?) => {
         #[inline(never)]
         #[allow(clippy::too_many_arguments)]
-        fn body(api: Api, real: $crate::loader::Address, $($argument: $type),*) -> Status {
+        unsafe fn body($api: Api, real: $crate::loader::Address, $($argument: $type),*) -> Status {
             if real.is_null() {
                 return NOT_FOUND;
             }
-            type Real = unsafe extern "C" fn($($type),*) -> Status;
+            type RealFunction = unsafe extern "C" fn($($type),*) -> Status;
             // SAFETY: `real` is this row's function, and gets the program's own arguments.
-            let forward = || unsafe {
-                std::mem::transmute::<$crate::loader::Address, Real>(real)($($argument),*)
+            let real = || unsafe {
+                std::mem::transmute::<$crate::loader::Address, RealFunction>(real)($($argument),*)
             };
-            let forward = $crate::entry::reroute!((api, forward) $call $($when => $detour)?);
-            $crate::entry::run_handler!($($kind)? (api, forward) $call => $handler)
+            $($(
+                // SAFETY: by CUDA's contract the array has as many elements as the row says.
+                let $argument = unsafe { $crate::arguments::ArgList::new($argument, $count) };
+            )?)*
+            let layers = $crate::entry::first!($($($layers,)?)? $crate::layers::for_program());
+            let request = $crate::entry::first!($($request,)? $crate::layers::DriverRequest::Other);
+            $crate::entry::run_handler!($($kind)? ($api, layers, request, real) $call => $handler)
         }
     };
 }
 
-/// What a row's handler takes for the real function.
-macro_rules! reroute {
-    (($api:ident, $real:ident) $call:ident) => {
-        $crate::entry::reroute!(($api, $real) $call pool => $call.forward())
+/// What a row gives, or else the default that follows it.
+macro_rules! first {
+    ($first:expr $(, $default:expr)?) => {
+        $first
     };
-    (($api:ident, $real:ident) $call:ident pool => $detour:expr) => {{
-        let (pooling, real) = ($crate::pooling::for_program(), &$real);
-        move || match pooling {
-            None => real(),
-            Some(pooling) => {
-                let $call = &$crate::pooling::Rerouted { pooling, real, per_thread: $api.entry().per_thread };
-                $detour
-            }
-        }
-    }};
-    (($api:ident, $real:ident) $call:ident always => $detour:expr) => {{
-        let $call = &$real;
-        move || $detour
-    }};
 }
 
 macro_rules! run_handler {
-    (($api:ident, $forward:ident) $call:ident => $handler:expr) => {
-        $crate::call::dispatch($api, &$forward, &|$call| $handler)
+    (($api:ident, $layers:ident, $request:ident, $real:ident) $call:ident => $handler:expr) => {
+        $crate::call::dispatch($api, ($layers, &$request), &$real, &|$call| $handler)
     };
-    (untraced ($api:ident, $forward:ident) $call:ident => $handler:expr) => {{
-        let (_, $call) = ($api, $forward);
+    (untraced ($api:ident, $layers:ident, $request:ident, $real:ident) $call:ident => $handler:expr) => {{
+        let _ = $api;
+        let $call = || {
+            $crate::layers::Beneath { layers: $layers, real: &$real, caller: None }.pass(&$request)
+        };
         $handler
     }};
 }
 
-/// Makes `Api`, `ENTRIES` and every hook from rows of the form
-/// `export / per_thread_twin @ first_version (parameters) => handler;`.
+/// Makes `ENTRIES` and every hook from rows of the form
+/// `export / per_thread_twin @ first_version (parameters) => handler, request;`.
 ///
 /// A handler gets a [`Call`](crate::call::Call) under the name given first. In a row marked
-/// `untraced` it gets only a closure that calls the real function.
+/// `untraced` it gets only a closure that makes the call. A parameter with `[count]` after its type
+/// reaches it as an [`ArgList`](crate::arguments::ArgList).
 ///
-/// `, pool => detour` after the handler takes the real function's place while the pool is on, and
-/// gets a [`Rerouted`](crate::pooling::Rerouted). `, always => detour` does so in any case.
+/// The [request](crate::layers::DriverRequest) tells the layers what the call means, and is `Other`
+/// if left out. A stack of layers after it takes the place of those that are switched on.
 macro_rules! hook_table {
-    (|$call:ident| $(
+    (|$call:ident, $api:ident| $(
         $name:ident $(/ $twin:ident)? @ $since:literal $parameters:tt $($kind:ident)? => $handler:expr
-            $(, $when:ident => $detour:expr)?;
+            $(, $request:expr $(, $layers:expr)?)?;
     )*) => {
-        /// An entry point. Its number is its index in `ENTRIES`, plus one.
+        /// An index in `ENTRIES`.
         #[derive(Clone, Copy)]
-        #[repr(u16)]
-        pub enum Api {
-            /// Not a driver call.
-            None,
+        enum TableRow {
             $($name, $($twin,)?)*
         }
 
-        pub static ENTRIES: [Entry; [$($since, $(Api::$twin as i32,)?)*].len()] = [$(
-            Entry::new(concat!(stringify!($name), "\0"), $since, false, $name::$name::HOOKS),
-            $(Entry::new(concat!(stringify!($twin), "\0"), $since, true, $name::$twin::HOOKS),)?
+        pub static ENTRIES: [EntryPoint; [$($since, $(TableRow::$twin as i32,)?)*].len()] = [$(
+            EntryPoint::new(concat!(stringify!($name), "\0"), $since, false, $name::$name::HOOKS),
+            $(EntryPoint::new(concat!(stringify!($twin), "\0"), $since, true, $name::$twin::HOOKS),)?
         )*];
 
-        impl Api {
+        impl TableRow {
             #[inline]
-            pub fn entry(self) -> &'static Entry {
-                &ENTRIES[self as usize - 1]
+            fn entry(self) -> &'static EntryPoint {
+                &ENTRIES[self as usize]
+            }
+
+            #[inline]
+            fn api(self) -> Api {
+                Api { number: self as u16 + 1, per_thread: self.entry().per_thread }
             }
         }
 
         $(mod $name {
             use super::*;
 
-            $crate::entry::define_body!($call $parameters $($kind)? => $handler $(, $when => $detour)?);
+            $crate::entry::define_body!(
+                $call $api $parameters $($kind)? => $handler $(, $request $(, $layers)?)?
+            );
             $crate::entry::define_hooks!($name $parameters);
             $($crate::entry::define_hooks!($twin $parameters);)?
         })*
     };
 }
 
-pub(crate) use {define_body, define_hooks, hook_table, reroute, run_handler};
+pub(crate) use {define_body, define_hooks, first, hook_table, run_handler};

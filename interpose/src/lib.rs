@@ -1,25 +1,44 @@
 //! The preloaded library: hooks the CUDA driver and PyTorch, and writes the trace.
 //!
 //! `table` lists the entry points and `lookup` hands them out. Each goes through `call` to its
-//! handler in `hooks`, which writes events to the `session`'s `trace`. With the pool on,
-//! `pooling` stands between the handlers and the driver.
+//! handler in `hooks`, which writes events to the `session`'s `trace`. Beneath the handlers,
+//! `layers` may reroute the call on its way to the driver.
+//!
+//! Imports go one way, from the lower groups to the upper. The one exception is `call`, which has
+//! `lifecycle` start the session at the first use of CUDA. `threads::lock` states the lock order.
 
+// The C library and the driver.
 mod abi;
-mod call;
-mod counters;
+mod arguments;
 mod driver;
 mod entry;
-mod hooks;
 mod loader;
-mod lookup;
-mod phases;
-mod pooling;
+mod settings;
+mod threads;
+
+// What is known of this process.
+mod counters;
 mod prefetch;
 mod sampling;
 mod session;
-mod settings;
-mod table;
 mod trace;
+
+// Rerouting.
+mod layers;
+mod pooling;
+
+// Recording a call.
+mod call;
+mod gaps;
+mod hooks;
+mod measuring;
+mod phases;
+mod resolver;
+
+// The ways in.
+mod lifecycle;
+mod lookup;
+mod table;
 
 use std::fmt::Display;
 use std::io::Write;

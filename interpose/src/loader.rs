@@ -103,18 +103,19 @@ impl Library {
 
 /// The path of the first loaded library whose file name starts with `prefix`.
 pub fn loaded_path(prefix: &str) -> Option<CString> {
-    type Search<'a> = (&'a str, Option<CString>);
+    type PathSearch<'a> = (&'a str, Option<CString>);
 
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, search: Address) -> c_int {
         // SAFETY: the loader passes a valid entry, and `search` is the tuple below.
-        let (name, (prefix, found)) = unsafe { ((*info).dlpi_name, &mut *search.cast::<Search>()) };
+        let (name, (prefix, found)) =
+            unsafe { ((*info).dlpi_name, &mut *search.cast::<PathSearch>()) };
         // SAFETY: a name that is not null is a C string.
         let path = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
         *found = path.filter(|path| file_name_starts_with(path, prefix)).map(CStr::to_owned);
         found.is_some().into()
     }
 
-    let mut search: Search = (prefix, None);
+    let mut search: PathSearch = (prefix, None);
     // SAFETY: `visit` only reads the entries, and `search` outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
     search.1

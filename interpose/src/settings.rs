@@ -8,7 +8,7 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub struct Settings {
+pub struct RecordingSettings {
     /// Relative to the folder that the process started in.
     pub output: PathBuf,
     pub stacks: StackMode,
@@ -16,7 +16,7 @@ pub struct Settings {
     pub record: bool,
 }
 
-impl Settings {
+impl RecordingSettings {
     pub fn from_environment() -> Self {
         use StackMode::{All, Native, Python};
         let modes =

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-pub(crate) struct Buddy {
+pub(crate) struct BuddyAddresses {
     /// For each order, the first pages of its free blocks.
     free: Vec<BTreeSet<u64>>,
 }
 
-impl Buddy {
+impl BuddyAddresses {
     pub fn new(pages: u64) -> Self {
         let mut buddy = Self { free: vec![BTreeSet::new(); pages.max(1).ilog2() as usize + 1] };
         buddy.give(0..pages);

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use crate::classes::Chunk;
+use crate::classes::SmallBlock;
 use crate::upstream::Upstream;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Freed {
-    Shared(Chunk),
+pub(crate) enum FreedBlock {
+    Shared(SmallBlock),
     /// A block with memory of its own, and the rounded size of that.
     Own {
         address: u64,
@@ -15,7 +15,7 @@ pub(crate) enum Freed {
     },
 }
 
-impl Freed {
+impl FreedBlock {
     fn own_bytes(self) -> u64 {
         match self {
             Self::Shared(_) => 0,
@@ -24,24 +24,24 @@ impl Freed {
     }
 }
 
-struct Batch {
+struct FencedBatch {
     fence: u64,
     blocks: usize,
 }
 
 #[derive(Default)]
-pub(crate) struct Deferred {
+pub(crate) struct DeferredFrees {
     /// Oldest first: those that have passed their fence, those of each batch, then those with no fence yet.
-    blocks: VecDeque<Freed>,
+    blocks: VecDeque<FreedBlock>,
     passed: usize,
-    batches: VecDeque<Batch>,
+    batches: VecDeque<FencedBatch>,
     unfenced: usize,
     pub unfenced_bytes: u64,
     pub bytes: u64,
 }
 
-impl Deferred {
-    pub fn push(&mut self, block: Freed) {
+impl DeferredFrees {
+    pub fn push(&mut self, block: FreedBlock) {
         self.blocks.push_back(block);
         self.unfenced += 1;
         self.unfenced_bytes += block.own_bytes();
@@ -57,7 +57,7 @@ impl Deferred {
         if self.unfenced > 0
             && let Some(fence) = upstream.fence()
         {
-            self.batches.push_back(Batch { fence, blocks: self.unfenced });
+            self.batches.push_back(FencedBatch { fence, blocks: self.unfenced });
             (self.unfenced, self.unfenced_bytes) = (0, 0);
         }
     }
@@ -72,7 +72,7 @@ impl Deferred {
     }
 
     /// A block that is safe to use again.
-    pub fn pop(&mut self) -> Option<Freed> {
+    pub fn pop(&mut self) -> Option<FreedBlock> {
         self.passed = self.passed.checked_sub(1)?;
         self.blocks.pop_front().inspect(|block| self.bytes -= block.own_bytes())
     }

@@ -2,30 +2,30 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::classes::{Chunk, Class};
-use crate::deferred::{Deferred, Freed};
-use crate::directory::Directory;
-use crate::lanes::Lane;
-use crate::mapped::{MAX_MAPPED, Mapped};
-use crate::pages::Pages;
-use crate::upstream::{Metered, Upstream};
-use crate::whole::{self, Whole};
-use crate::{Backing, Block, Lookup, MAX_SHARED, PAGE, Settings};
+use crate::classes::{SizeClass, SmallBlock};
+use crate::deferred::{DeferredFrees, FreedBlock};
+use crate::directory::LiveDirectory;
+use crate::mapped::{MAX_MAPPED, MappedRuns};
+use crate::pages::SharedPages;
+use crate::thread_caches::ThreadCache;
+use crate::upstream::{MeteredUpstream, Upstream};
+use crate::whole::{self, WholeAllocations};
+use crate::{Backing, Lookup, MAX_SHARED, PAGE, PoolSettings, PooledBlock};
 
-/// Deferred frees share a fence until they fill a lane, or are this share of the memory in use.
+/// Deferred frees share a fence until they fill a cache, or are this share of the memory in use.
 const BATCH_DIVISOR: u64 = 48;
 const MIN_BATCH_BYTES: u64 = 16 << 20;
 /// With this many batches in flight, an allocation waits for the oldest rather than grow the pool.
 const MAX_BATCHES: usize = 2;
 
 pub(crate) struct Heap<U> {
-    pub source: Metered<U>,
-    settings: Settings,
+    pub source: MeteredUpstream<U>,
+    settings: PoolSettings,
     started: bool,
-    pages: Pages,
-    whole: Whole,
-    mapped: Option<Mapped>,
-    deferred: Deferred,
+    pages: SharedPages,
+    whole: WholeAllocations,
+    mapped: Option<MappedRuns>,
+    deferred: DeferredFrees,
     /// The requested size of each live block that has memory of its own.
     live: FxHashMap<u64, u64>,
     /// The caller's clock, as of its last look for idle memory.
@@ -34,8 +34,8 @@ pub(crate) struct Heap<U> {
 }
 
 impl<U: Upstream> Heap<U> {
-    pub fn new(upstream: U, settings: Settings) -> Self {
-        let source = Metered::new(upstream, settings.maximum);
+    pub fn new(upstream: U, settings: PoolSettings) -> Self {
+        let source = MeteredUpstream::new(upstream, settings.maximum);
         let (pages, whole, deferred, live) = Default::default();
         Self {
             source,
@@ -57,7 +57,7 @@ impl<U: Upstream> Heap<U> {
             return;
         }
         if self.settings.backing == Backing::Virtual {
-            self.mapped = self.source.call().reserve().map(Mapped::new);
+            self.mapped = self.source.call().reserve().map(MappedRuns::new);
         }
         let mut taken = Vec::new();
         while self.source.held < self.settings.initial {
@@ -68,7 +68,7 @@ impl<U: Upstream> Heap<U> {
             let Some(address) = address else { break };
             taken.push(address);
         }
-        taken.into_iter().for_each(|address| self.recycle(Freed::Own { address, size: PAGE }));
+        taken.into_iter().for_each(|address| self.recycle(FreedBlock::Own { address, size: PAGE }));
     }
 
     /// Tries idle memory, then deferred frees that have come due, then the driver.
@@ -92,10 +92,10 @@ impl<U: Upstream> Heap<U> {
         grown.inspect(|_| self.misses += 1)
     }
 
-    pub fn take_chunk(&mut self, class: Class) -> Option<Chunk> {
+    pub fn take_chunk(&mut self, class: SizeClass) -> Option<SmallBlock> {
         self.start();
         let cut = |heap: &mut Self, page| {
-            if !Directory::can_hold(page) {
+            if !LiveDirectory::can_hold(page) {
                 heap.whole.retire(page, PAGE, &mut heap.source);
                 return None;
             }
@@ -137,61 +137,63 @@ impl<U: Upstream> Heap<U> {
     }
 
     /// Ends the life of the block with memory of its own that starts at `address`.
-    pub fn claim(&mut self, address: u64) -> Option<(Freed, Block)> {
+    pub fn claim(&mut self, address: u64) -> Option<(FreedBlock, PooledBlock)> {
         let requested = self.live.remove(&address)?;
-        let block = Block { address, size: requested, whole: !self.is_mapped(address) };
-        Some((Freed::Own { address, size: whole::rounded(requested)? }, block))
+        let block = PooledBlock { address, size: requested, whole: !self.is_mapped(address) };
+        Some((FreedBlock::Own { address, size: whole::rounded(requested)? }, block))
     }
 
-    pub fn revive(&mut self, block: Block) {
+    pub fn revive(&mut self, block: PooledBlock) {
         self.live.insert(block.address, block.size);
     }
 
-    pub fn recycle(&mut self, freed: Freed) {
+    pub fn recycle(&mut self, freed: FreedBlock) {
         match (freed, &mut self.mapped) {
-            (Freed::Shared(chunk), _) => {
+            (FreedBlock::Shared(chunk), _) => {
                 if let Some(page) = self.pages.give(chunk) {
                     self.whole.give(page, PAGE, self.now);
                 }
             }
-            (Freed::Own { address, size }, Some(mapped)) if mapped.addresses.contains(&address) => {
+            (FreedBlock::Own { address, size }, Some(mapped))
+                if mapped.addresses.contains(&address) =>
+            {
                 mapped.give(address, size, self.now);
             }
-            (Freed::Own { address, size }, _) => self.whole.give(address, size, self.now),
+            (FreedBlock::Own { address, size }, _) => self.whole.give(address, size, self.now),
         }
     }
 
-    pub fn retire(&mut self, freed: Freed) {
+    pub fn retire(&mut self, freed: FreedBlock) {
         match freed {
-            Freed::Own { address, size } if !self.is_mapped(address) => {
+            FreedBlock::Own { address, size } if !self.is_mapped(address) => {
                 self.whole.retire(address, size, &mut self.source)
             }
             _ => self.recycle(freed),
         }
     }
 
-    /// Adds a block to the open batch, and fences that if it is full. A small block comes only when its lane is.
-    pub fn defer(&mut self, freed: Freed, lane: &Lane) {
+    /// Adds a block to the open batch, and fences that if it is full. A small block comes only when its cache is.
+    pub fn defer(&mut self, freed: FreedBlock, cache: &ThreadCache) {
         self.deferred.push(freed);
-        let used = self.whole.used_bytes + self.mapped.as_ref().map_or(0, Mapped::used_bytes);
+        let used = self.whole.used_bytes + self.mapped.as_ref().map_or(0, MappedRuns::used_bytes);
         let batch_bytes = (used / BATCH_DIVISOR).max(MIN_BATCH_BYTES);
-        if matches!(freed, Freed::Shared(_)) || self.deferred.unfenced_bytes >= batch_bytes {
-            self.take_deferred(lane);
-            while self.reclaim_batch(false, Some(lane)) {}
+        if matches!(freed, FreedBlock::Shared(_)) || self.deferred.unfenced_bytes >= batch_bytes {
+            self.take_deferred(cache);
+            while self.reclaim_batch(false, Some(cache)) {}
             self.deferred.seal(&mut self.source.upstream);
         }
     }
 
-    pub fn take_deferred(&mut self, lane: &Lane) {
-        lane.drain_deferred().for_each(|chunk| self.deferred.push(Freed::Shared(chunk)));
+    pub fn take_deferred(&mut self, cache: &ThreadCache) {
+        cache.drain_deferred().for_each(|chunk| self.deferred.push(FreedBlock::Shared(chunk)));
     }
 
-    /// Takes back the oldest batch if it is done. Its small blocks go to `lane` while that has room.
-    fn reclaim_batch(&mut self, wait: bool, lane: Option<&Lane>) -> bool {
+    /// Takes back the oldest batch if it is done. Its small blocks go to `cache` while that has room.
+    fn reclaim_batch(&mut self, wait: bool, cache: Option<&ThreadCache>) -> bool {
         let passed = self.deferred.advance(wait, &mut self.source.upstream);
         while let Some(freed) = self.deferred.pop() {
-            match (freed, lane) {
-                (Freed::Shared(chunk), Some(lane)) if lane.keep(chunk) => {}
+            match (freed, cache) {
+                (FreedBlock::Shared(chunk), Some(cache)) if cache.keep(chunk) => {}
                 _ => self.recycle(freed),
             }
         }
@@ -216,13 +218,13 @@ impl<U: Upstream> Heap<U> {
 
     pub fn releasable(&self) -> u64 {
         self.whole.idle_bytes
-            + self.mapped.as_ref().map_or(0, Mapped::idle_bytes)
+            + self.mapped.as_ref().map_or(0, MappedRuns::idle_bytes)
             + self.deferred.bytes
     }
 
-    pub fn lookup(&self, address: u64, directory: &Directory) -> Lookup {
+    pub fn lookup(&self, address: u64, directory: &LiveDirectory) -> Lookup {
         let own = |start: u64, whole| {
-            Some(Block { address: start, size: *self.live.get(&start)?, whole })
+            Some(PooledBlock { address: start, size: *self.live.get(&start)?, whole })
         };
         let block = if self.is_mapped(address) {
             let starts =
@@ -241,11 +243,11 @@ impl<U: Upstream> Heap<U> {
     }
 
     pub fn upstream_and_mappings(&mut self) -> (&mut U, impl Iterator<Item = u64>) {
-        (&mut self.source.upstream, self.mapped.iter().flat_map(Mapped::mappings))
+        (&mut self.source.upstream, self.mapped.iter().flat_map(MappedRuns::mappings))
     }
 
     /// Starts afresh after the context has gone, and its whole allocations and fences with it.
-    pub fn forget(&mut self, directory: &Directory) {
+    pub fn forget(&mut self, directory: &LiveDirectory) {
         self.pages.starts().iter().for_each(|&page| directory.clear(page));
         if let Some(mapped) = self.mapped.take() {
             mapped.close(&mut self.source);

@@ -8,15 +8,18 @@ mod classes;
 mod deferred;
 mod directory;
 mod heap;
-mod lanes;
 mod mapped;
 mod pages;
 mod pool;
 mod runs;
+mod thread_caches;
 mod upstream;
 mod whole;
 
-pub use pool::{Backing, Block, Counters, Disposal, Lookup, Pool, Settings};
+pub use pool::{Backing, Disposal, Lookup, Pool, PoolCounters, PoolSettings, PooledBlock};
+// The names that release 0.1 gave them.
+#[doc(hidden)]
+pub use pool::{PoolCounters as Counters, PoolSettings as Settings, PooledBlock as Block};
 pub use upstream::Upstream;
 
 /// The unit in which the driver hands out device memory, and the pool takes it.

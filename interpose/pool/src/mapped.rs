@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use crate::PAGE;
-use crate::buddy::Buddy;
-use crate::runs::{MAX_UNITS, Runs};
-use crate::upstream::{Metered, Upstream};
+use crate::buddy::BuddyAddresses;
+use crate::runs::{FreeRuns, MAX_UNITS};
+use crate::upstream::{MeteredUpstream, Upstream};
 
 /// Mapping costs the same for each page, so above this one whole allocation is far quicker.
 pub(crate) const MAX_MAPPED: u64 = MAX_UNITS * PAGE;
@@ -20,17 +20,17 @@ const MIN_SLACK: u64 = 32;
 const EXTENSION_TRIES: usize = 64;
 
 #[derive(Clone, Copy, Default)]
-struct Page {
+struct MappedPage {
     handle: Option<u64>,
     freed_at: u64,
 }
 
 /// Everything inside is counted in pages from the start of the reservation.
-pub(crate) struct Mapped {
+pub(crate) struct MappedRuns {
     pub addresses: Range<u64>,
-    unmapped: Buddy,
-    idle: Runs<1>,
-    pages: Vec<Page>,
+    unmapped: BuddyAddresses,
+    idle: FreeRuns<1>,
+    pages: Vec<MappedPage>,
     /// Where the last growth ended. Growing on from there keeps blocks adjacent, so that they merge when freed.
     frontier: u64,
     held: u64,
@@ -38,9 +38,9 @@ pub(crate) struct Mapped {
     peak_used: u64,
 }
 
-impl Mapped {
+impl MappedRuns {
     pub fn new(addresses: Range<u64>) -> Self {
-        let unmapped = Buddy::new((addresses.end - addresses.start) / PAGE);
+        let unmapped = BuddyAddresses::new((addresses.end - addresses.start) / PAGE);
         let (idle, pages) = Default::default();
         Self { addresses, unmapped, idle, pages, frontier: 0, held: 0, used: 0, peak_used: 0 }
     }
@@ -85,7 +85,7 @@ impl Mapped {
     }
 
     /// Maps a block that no idle run can hold.
-    pub fn grow(&mut self, size: u64, source: &mut Metered<impl Upstream>) -> Option<u64> {
+    pub fn grow(&mut self, size: u64, source: &mut MeteredUpstream<impl Upstream>) -> Option<u64> {
         let count = size / PAGE;
         let kept = self.place(count)?;
         let fresh = kept.end..kept.start + count;
@@ -93,7 +93,7 @@ impl Mapped {
             self.idle.remove(kept.start);
         }
         self.unmapped.take(fresh.clone());
-        self.pages.resize(self.pages.len().max(fresh.end as usize), Page::default());
+        self.pages.resize(self.pages.len().max(fresh.end as usize), MappedPage::default());
         if self.fill(fresh.clone(), count, source).is_none() {
             self.discard(fresh, source);
             self.make_idle(kept);
@@ -116,7 +116,7 @@ impl Mapped {
         &mut self,
         fresh: Range<u64>,
         count: u64,
-        source: &mut Metered<impl Upstream>,
+        source: &mut MeteredUpstream<impl Upstream>,
     ) -> Option<()> {
         let peak = self.peak_used.max(self.used + count);
         let budget = peak + (peak / SLACK_DIVISOR).max(MIN_SLACK);
@@ -134,30 +134,30 @@ impl Mapped {
         source.call().grant(self.address(fresh.start)..self.address(fresh.end))
     }
 
-    fn create_page(&mut self, source: &mut Metered<impl Upstream>) -> Option<u64> {
+    fn create_page(&mut self, source: &mut MeteredUpstream<impl Upstream>) -> Option<u64> {
         source.create_page().inspect(|_| self.held += 1)
     }
 
-    fn destroy_page(&mut self, handle: u64, source: &mut Metered<impl Upstream>) {
+    fn destroy_page(&mut self, handle: u64, source: &mut MeteredUpstream<impl Upstream>) {
         source.destroy_page(handle);
         self.held -= 1;
     }
 
     /// Takes a page from the shortest idle run, the one least likely to serve a request.
-    fn unmap_idle_page(&mut self, source: &mut Metered<impl Upstream>) -> Option<u64> {
+    fn unmap_idle_page(&mut self, source: &mut MeteredUpstream<impl Upstream>) -> Option<u64> {
         let page = self.idle.take(1)?;
         self.unmapped.give(page..page + 1);
         self.unmap(page, source)
     }
 
-    fn unmap(&mut self, page: u64, source: &mut Metered<impl Upstream>) -> Option<u64> {
+    fn unmap(&mut self, page: u64, source: &mut MeteredUpstream<impl Upstream>) -> Option<u64> {
         let handle = self.pages[page as usize].handle.take()?;
         source.call().unmap(self.address(page));
         Some(handle)
     }
 
     /// Returns the memory behind `pages` to the driver, and their addresses to the buddy system.
-    fn discard(&mut self, pages: Range<u64>, source: &mut Metered<impl Upstream>) {
+    fn discard(&mut self, pages: Range<u64>, source: &mut MeteredUpstream<impl Upstream>) {
         for page in pages.clone() {
             if let Some(handle) = self.unmap(page, source) {
                 self.destroy_page(handle, source);
@@ -167,7 +167,12 @@ impl Mapped {
     }
 
     /// Releases the pages that were freed before `time`, while the pool holds more than `floor` bytes.
-    pub fn release_idle(&mut self, time: u64, floor: u64, source: &mut Metered<impl Upstream>) {
+    pub fn release_idle(
+        &mut self,
+        time: u64,
+        floor: u64,
+        source: &mut MeteredUpstream<impl Upstream>,
+    ) {
         for run in self.idle.iter().collect::<Vec<_>>() {
             self.idle.remove(run.start);
             let mut kept_end = run.end;
@@ -191,7 +196,7 @@ impl Mapped {
     }
 
     /// Gives everything back, live blocks too: mappings outlive their context unless they are released.
-    pub fn close(mut self, source: &mut Metered<impl Upstream>) {
+    pub fn close(mut self, source: &mut MeteredUpstream<impl Upstream>) {
         for page in 0..self.pages.len() as u64 {
             if let Some(handle) = self.unmap(page, source) {
                 self.destroy_page(handle, source);

@@ -2,8 +2,8 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::classes::{CLASSES, Chunk, Class};
-use crate::runs::{MAX_UNITS, Runs};
+use crate::classes::{CLASSES, SizeClass, SmallBlock};
+use crate::runs::{FreeRuns, MAX_UNITS};
 use crate::{MAX_SHARED, PAGE};
 
 const MAX_SLAB_BLOCK: u64 = 64 << 10;
@@ -17,19 +17,19 @@ struct Slab {
     position: usize,
 }
 
-pub(crate) struct Pages {
+pub(crate) struct SharedPages {
     starts: FxHashSet<u64>,
-    runs: Runs<RUN_UNIT>,
+    runs: FreeRuns<RUN_UNIT>,
     slabs: FxHashMap<u64, Slab>,
     open_slabs: [Vec<u64>; CLASSES],
 }
 
-impl Default for Pages {
+impl Default for SharedPages {
     fn default() -> Self {
         let open_slabs = [const { Vec::new() }; CLASSES];
         Self {
             starts: FxHashSet::default(),
-            runs: Runs::default(),
+            runs: FreeRuns::default(),
             slabs: FxHashMap::default(),
             open_slabs,
         }
@@ -37,12 +37,12 @@ impl Default for Pages {
 }
 
 /// The length of a slab of this class, and the bits of all its slots.
-fn slab_shape(class: Class) -> (u64, u64) {
+fn slab_shape(class: SizeClass) -> (u64, u64) {
     let slots = (SLAB_BYTES / class.size()).min(64);
     ((slots * class.size()).next_multiple_of(RUN_UNIT), u64::MAX >> (64 - slots))
 }
 
-impl Pages {
+impl SharedPages {
     pub fn add(&mut self, page: u64) {
         self.starts.insert(page);
         self.runs.insert(page..page + PAGE);
@@ -53,9 +53,9 @@ impl Pages {
     }
 
     /// `None` if another page is needed.
-    pub fn take(&mut self, class: Class) -> Option<Chunk> {
+    pub fn take(&mut self, class: SizeClass) -> Option<SmallBlock> {
         if class.size() > MAX_SLAB_BLOCK {
-            return Some(Chunk::new(self.runs.take(class.size())?, class, 0));
+            return Some(SmallBlock::new(self.runs.take(class.size())?, class, 0));
         }
         let open = &mut self.open_slabs[class.index()];
         if open.is_empty() {
@@ -71,11 +71,11 @@ impl Pages {
         if slab.free == 0 {
             open.pop();
         }
-        Some(Chunk::new(start + u64::from(slot) * class.size(), class, slot))
+        Some(SmallBlock::new(start + u64::from(slot) * class.size(), class, slot))
     }
 
     /// Takes a block back. If that empties its page, the page leaves and is returned.
-    pub fn give(&mut self, chunk: Chunk) -> Option<u64> {
+    pub fn give(&mut self, chunk: SmallBlock) -> Option<u64> {
         let class = chunk.class();
         if class.size() > MAX_SLAB_BLOCK {
             return self.give_run(chunk.address(), class.size());

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::MAX_SHARED;
-use crate::classes::Class;
-use crate::deferred::Freed;
-use crate::directory::Directory;
+use crate::classes::SizeClass;
+use crate::deferred::FreedBlock;
+use crate::directory::LiveDirectory;
 use crate::heap::Heap;
-use crate::lanes::Lanes;
+use crate::thread_caches::ThreadCaches;
 use crate::upstream::Upstream;
 
 /// What stands behind the blocks above 1 MiB.
@@ -22,7 +22,7 @@ pub enum Backing {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Settings {
+pub struct PoolSettings {
     pub backing: Backing,
     /// Bytes taken at the first request, and kept however long they are idle.
     pub initial: u64,
@@ -32,7 +32,7 @@ pub struct Settings {
     pub counts_requests: bool,
 }
 
-impl Settings {
+impl PoolSettings {
     /// Starts empty, and has no cap.
     pub fn new(backing: Backing) -> Self {
         Self { backing, initial: 0, maximum: u64::MAX, counts_requests: true }
@@ -40,7 +40,7 @@ impl Settings {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Block {
+pub struct PooledBlock {
     pub address: u64,
     /// As requested.
     pub size: u64,
@@ -48,7 +48,7 @@ pub struct Block {
     pub whole: bool,
 }
 
-impl Block {
+impl PooledBlock {
     pub fn end(&self) -> u64 {
         self.address + self.size
     }
@@ -58,7 +58,7 @@ impl Block {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lookup {
     /// It lies in this block.
-    Live(Block),
+    Live(PooledBlock),
     /// The pool's memory, but in no live block.
     Vacant,
     Foreign,
@@ -78,7 +78,7 @@ pub enum Disposal {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
+pub struct PoolCounters {
     pub allocations: u64,
     pub frees: u64,
     /// Allocations that needed the driver.
@@ -90,16 +90,16 @@ pub struct Counters {
 }
 
 pub struct Pool<U> {
-    settings: Settings,
-    directory: Directory,
-    lanes: Lanes,
+    settings: PoolSettings,
+    directory: LiveDirectory,
+    caches: ThreadCaches,
     heap: Mutex<Heap<U>>,
 }
 
 impl<U: Upstream> Pool<U> {
-    pub fn new(upstream: U, settings: Settings) -> Self {
+    pub fn new(upstream: U, settings: PoolSettings) -> Self {
         let heap = Mutex::new(Heap::new(upstream, settings));
-        Self { settings, directory: Directory::new(), lanes: Lanes::new(), heap }
+        Self { settings, directory: LiveDirectory::new(), caches: ThreadCaches::new(), heap }
     }
 
     fn heap(&self) -> MutexGuard<'_, Heap<U>> {
@@ -109,9 +109,9 @@ impl<U: Upstream> Pool<U> {
     /// The heap, with what the threads were keeping put back into it.
     fn gathered_heap(&self) -> MutexGuard<'_, Heap<U>> {
         let mut heap = self.heap();
-        for lane in self.lanes.all() {
-            lane.drain_ready().for_each(|chunk| heap.recycle(Freed::Shared(chunk)));
-            heap.take_deferred(lane);
+        for cache in self.caches.all() {
+            cache.drain_ready().for_each(|chunk| heap.recycle(FreedBlock::Shared(chunk)));
+            heap.take_deferred(cache);
         }
         heap
     }
@@ -121,9 +121,9 @@ impl<U: Upstream> Pool<U> {
         if size > MAX_SHARED {
             return self.serve(size, |heap| heap.take_own(size, true));
         }
-        let class = (size > 0).then(|| Class::of(size))?;
-        let lane = self.lanes.mine();
-        let kept = lane.take(class).inspect(|_| self.count(&lane.allocations));
+        let class = (size > 0).then(|| SizeClass::of(size))?;
+        let cache = self.caches.mine();
+        let kept = cache.take(class).inspect(|_| self.count(&cache.allocations));
         let chunk = kept.or_else(|| self.serve(size, |heap| heap.take_chunk(class)))?;
         self.directory.insert(chunk, size);
         Some(chunk.address())
@@ -140,7 +140,7 @@ impl<U: Upstream> Pool<U> {
         }
         let first_try = take(&mut self.heap());
         let taken = first_try.or_else(|| take(&mut self.gathered_heap()))?;
-        self.count(&self.lanes.mine().allocations);
+        self.count(&self.caches.mine().allocations);
         Some(taken)
     }
 
@@ -148,26 +148,27 @@ impl<U: Upstream> Pool<U> {
     ///
     /// `settle` runs with no lock held, when the block is no longer live and not yet reusable: the place to wait for
     /// the device.
-    pub fn free(&self, address: u64, settle: impl FnOnce(Block) -> Disposal) -> bool {
+    pub fn free(&self, address: u64, settle: impl FnOnce(PooledBlock) -> Disposal) -> bool {
         let shared = self.directory.remove(address);
-        let shared = shared
-            .map(|(chunk, size)| (Freed::Shared(chunk), Block { address, size, whole: false }));
+        let shared = shared.map(|(chunk, size)| {
+            (FreedBlock::Shared(chunk), PooledBlock { address, size, whole: false })
+        });
         let Some((freed, block)) = shared.or_else(|| self.heap().claim(address)) else {
             return false;
         };
-        let lane = self.lanes.mine();
+        let cache = self.caches.mine();
         let disposal = settle(block);
         match (disposal, freed) {
-            (Disposal::Keep, Freed::Shared(chunk)) => self.directory.insert(chunk, block.size),
-            (Disposal::Keep, Freed::Own { .. }) => self.heap().revive(block),
-            (Disposal::Reuse, Freed::Shared(chunk)) if lane.keep(chunk) => {}
+            (Disposal::Keep, FreedBlock::Shared(chunk)) => self.directory.insert(chunk, block.size),
+            (Disposal::Keep, FreedBlock::Own { .. }) => self.heap().revive(block),
+            (Disposal::Reuse, FreedBlock::Shared(chunk)) if cache.keep(chunk) => {}
             (Disposal::Reuse, _) => self.heap().recycle(freed),
             (Disposal::Retire, _) => self.heap().retire(freed),
-            (Disposal::Defer, Freed::Shared(chunk)) if lane.defer(chunk) => {}
-            (Disposal::Defer, _) => self.heap().defer(freed, lane),
+            (Disposal::Defer, FreedBlock::Shared(chunk)) if cache.defer(chunk) => {}
+            (Disposal::Defer, _) => self.heap().defer(freed, cache),
         }
         if disposal != Disposal::Keep {
-            self.count(&lane.frees);
+            self.count(&cache.frees);
         }
         true
     }
@@ -207,7 +208,7 @@ impl<U: Upstream> Pool<U> {
         self.gathered_heap().forget(&self.directory);
     }
 
-    /// Runs `action` on the upstream, and on the addresses of the mapped pages, while neither can change.
+    /// FreeRuns `action` on the upstream, and on the addresses of the mapped pages, while neither can change.
     pub fn with_upstream<T>(
         &self,
         action: impl FnOnce(&mut U, &mut dyn Iterator<Item = u64>) -> T,
@@ -217,11 +218,11 @@ impl<U: Upstream> Pool<U> {
         action(upstream, &mut mappings)
     }
 
-    pub fn counters(&self) -> Counters {
+    pub fn counters(&self) -> PoolCounters {
         let heap = self.heap();
-        Counters {
-            allocations: self.lanes.all().map(|lane| lane.allocations.load(Relaxed)).sum(),
-            frees: self.lanes.all().map(|lane| lane.frees.load(Relaxed)).sum(),
+        PoolCounters {
+            allocations: self.caches.all().map(|cache| cache.allocations.load(Relaxed)).sum(),
+            frees: self.caches.all().map(|cache| cache.frees.load(Relaxed)).sum(),
             misses: heap.misses,
             driver_calls: heap.source.calls,
             held_bytes: heap.source.held,

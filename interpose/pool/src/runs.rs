@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 /// Each length up to this many units has a list. The last list also holds all longer runs.
 pub(crate) const MAX_UNITS: u64 = u128::BITS as u64;
 
-pub(crate) struct Runs<const UNIT: u64> {
+pub(crate) struct FreeRuns<const UNIT: u64> {
     /// The starts of the runs of each length.
     lists: [Vec<u64>; MAX_UNITS as usize],
     occupied: u128,
@@ -16,14 +16,14 @@ pub(crate) struct Runs<const UNIT: u64> {
     by_end: FxHashMap<u64, u64>,
 }
 
-impl<const UNIT: u64> Default for Runs<UNIT> {
+impl<const UNIT: u64> Default for FreeRuns<UNIT> {
     fn default() -> Self {
         let lists = [const { Vec::new() }; MAX_UNITS as usize];
         Self { lists, occupied: 0, by_start: FxHashMap::default(), by_end: FxHashMap::default() }
     }
 }
 
-impl<const UNIT: u64> Runs<UNIT> {
+impl<const UNIT: u64> FreeRuns<UNIT> {
     fn list_of(length: u64) -> usize {
         (length / UNIT).min(MAX_UNITS) as usize - 1
     }

@@ -10,7 +10,7 @@ pub trait Upstream {
     fn allocate(&mut self, size: u64) -> Option<u64>;
     fn release(&mut self, address: u64, size: u64);
 
-    /// Page-aligned addresses to map pages into, or `None` where there is no virtual memory.
+    /// MappedPage-aligned addresses to map pages into, or `None` where there is no virtual memory.
     fn reserve(&mut self) -> Option<Range<u64>>;
     fn unreserve(&mut self, addresses: Range<u64>);
     /// A handle to one page of physical memory.
@@ -28,7 +28,7 @@ pub trait Upstream {
 }
 
 /// An upstream with the count of what was taken from it, and a cap on that.
-pub(crate) struct Metered<U> {
+pub(crate) struct MeteredUpstream<U> {
     pub upstream: U,
     pub held: u64,
     pub peak_held: u64,
@@ -37,7 +37,7 @@ pub(crate) struct Metered<U> {
     maximum: u64,
 }
 
-impl<U: Upstream> Metered<U> {
+impl<U: Upstream> MeteredUpstream<U> {
     pub fn new(upstream: U, maximum: u64) -> Self {
         Self { upstream, held: 0, peak_held: 0, calls: 0, maximum }
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use crate::classes::Class;
-use crate::upstream::{Metered, Upstream};
+use crate::classes::SizeClass;
+use crate::upstream::{MeteredUpstream, Upstream};
 use crate::{MAX_SHARED, PAGE};
 
 /// The cache may grow to this plus twice the most that was in use. Ever-changing sizes would fill the card otherwise.
@@ -14,14 +14,14 @@ const HEADROOM: u64 = 256 << 20;
 /// The size to ask the driver for. Above 1 MiB the driver rounds likewise, so a reused block wastes nothing.
 pub(crate) fn rounded(size: u64) -> Option<u64> {
     if size <= MAX_SHARED {
-        Some(Class::of(size).size())
+        Some(SizeClass::of(size).size())
     } else {
         size.checked_next_multiple_of(PAGE)
     }
 }
 
 #[derive(Default)]
-pub(crate) struct Whole {
+pub(crate) struct WholeAllocations {
     /// The size of every allocation, idle or not. It changes only beside a driver call.
     sizes: BTreeMap<u64, u64>,
     /// For each size, the time of the free and the address, oldest first.
@@ -31,7 +31,7 @@ pub(crate) struct Whole {
     peak_used: u64,
 }
 
-impl Whole {
+impl WholeAllocations {
     pub fn reuse(&mut self, size: u64) -> Option<u64> {
         let (_, address) = self.idle.get_mut(&size)?.pop_back()?;
         self.idle_bytes -= size;
@@ -39,7 +39,7 @@ impl Whole {
         Some(address)
     }
 
-    pub fn grow(&mut self, size: u64, source: &mut Metered<impl Upstream>) -> Option<u64> {
+    pub fn grow(&mut self, size: u64, source: &mut MeteredUpstream<impl Upstream>) -> Option<u64> {
         let needed = self.used_bytes.checked_add(size)?;
         let allowed_idle =
             self.peak_used.max(needed).saturating_mul(2).saturating_add(HEADROOM) - needed;
@@ -62,7 +62,7 @@ impl Whole {
     }
 
     /// Sends an allocation that is in use straight back to the driver.
-    pub fn retire(&mut self, address: u64, size: u64, source: &mut Metered<impl Upstream>) {
+    pub fn retire(&mut self, address: u64, size: u64, source: &mut MeteredUpstream<impl Upstream>) {
         self.used_bytes -= size;
         self.sizes.remove(&address);
         source.release(address, size);
@@ -73,7 +73,7 @@ impl Whole {
         &mut self,
         time: u64,
         floor: u64,
-        source: &mut Metered<impl Upstream>,
+        source: &mut MeteredUpstream<impl Upstream>,
     ) -> bool {
         self.idle.retain(|_, queue| !queue.is_empty());
         let spare = self

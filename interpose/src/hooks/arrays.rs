@@ -1,7 +1,8 @@
 //! CUDA arrays. No call gives an array's true size, so ours is that of its elements, unpadded.
 
 use super::memory;
-use crate::abi::{Arg, Array2d, Array3d, Status};
+use crate::abi::{Array2d, Array3d, Status};
+use crate::arguments::Arg;
 use crate::call::Call;
 use gpumemtrace_capture::MemoryKind;
 

@@ -1,52 +1,44 @@
 //! Modules and launches. They are of interest only for the memory that they take or fail to get.
 
 use crate::abi::{Handle, OUT_OF_MEMORY, Status};
+use crate::arguments::Arg;
 use crate::call::Call;
-use crate::sampling;
-use gpumemtrace_capture::{Op, OverheadCause};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
+use crate::measuring;
+use gpumemtrace_capture::{DriverObject, Op, OverheadCause};
 
-const TABLE_BITS: u32 = 14;
-const PROBES: usize = 8;
+pub fn load(call: &mut Call, out: Arg<Handle>) -> Status {
+    let bytes = measuring::run_and_record(call, OverheadCause::Code, Op::ModuleLoad);
+    let handle = if call.succeeded() { out.get() } else { 0 };
+    call.note(Op::ObjectCreate { kind: DriverObject::Module, handle, bytes })
+}
 
-/// The kernels and modules that have been used. Only a first use can take memory, so only that is
-/// measured. Once the table is crowded, new ones go unmeasured.
-pub struct FirstUses(Box<[AtomicU32]>);
+pub fn unload(call: &mut Call, handle: Handle) -> Status {
+    let bytes = measuring::run_and_record(call, OverheadCause::Code, Op::ModuleUnload);
+    call.session.first_uses.forget_all();
+    call.note(Op::ObjectDestroy { kind: DriverObject::Module, handle, bytes })
+}
 
-impl Default for FirstUses {
-    fn default() -> Self {
-        Self((0..(1 << TABLE_BITS) + PROBES).map(|_| AtomicU32::new(0)).collect())
+/// A call that may load a module's code: all of it, or the kernel whose name is at `name`.
+pub fn touch_module(call: &mut Call, handle: Handle, name: u64) -> Status {
+    match touch(call, handle ^ name.rotate_left(32)) {
+        0 => call.status,
+        bytes => call.note(Op::ObjectGrow { kind: DriverObject::Module, handle, bytes }),
     }
 }
 
-impl FirstUses {
-    #[inline]
-    fn is_first(&self, key: u64) -> bool {
-        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (start, tag) = ((hash >> (64 - TABLE_BITS)) as usize, (hash >> 18) as u32 | 1);
-        for slot in &self.0[start..start + PROBES] {
-            match slot.load(Relaxed) {
-                0 if slot.compare_exchange(0, tag, Relaxed, Relaxed).is_ok() => return true,
-                seen if seen == tag => break,
-                _ => {}
-            }
-        }
-        false
-    }
+/// A call that may load a kernel's code.
+pub fn touch_kernel(call: &mut Call, kernel: Handle) -> Status {
+    touch(call, kernel);
+    call.status
 }
 
-pub fn load(call: &mut Call) -> Status {
-    call.run_measured(OverheadCause::Code, Op::ModuleLoad)
-}
-
-/// A call that may load the code of the kernel or module that `key` stands for.
-pub fn touch(call: &mut Call, key: u64) -> Status {
+fn touch(call: &mut Call, key: u64) -> i64 {
     let bytes = run_measuring_first(call, OverheadCause::Code, key);
     if call.status == OUT_OF_MEMORY {
         call.record(Op::ModuleLoad);
     }
-    call.note_overhead(OverheadCause::Code, bytes)
+    call.note_overhead(OverheadCause::Code, bytes);
+    bytes
 }
 
 /// `kernel` is `None` for a graph, whose memory nodes the driver's pool figure covers.
@@ -74,7 +66,7 @@ fn run_measuring_first(call: &mut Call, cause: OverheadCause, key: u64) -> i64 {
         // another context nearly always allocates or copies there first.
         let scope = u64::from(call.thread.last_context().id.0) << 3 | cause as u64;
         if session.first_uses.is_first(key ^ scope.rotate_right(20)) {
-            return sampling::measure(call);
+            return measuring::measure(call);
         }
     }
     call.run_untimed();

@@ -1,10 +1,22 @@
 //! The creation and end of contexts. Retains and releases in between are not events.
 
-use crate::abi::{Arg, Handle, Status};
-use crate::call::Call;
-use crate::session::{Context, lock};
-use crate::{driver, pooling, sampling};
+use crate::abi::{Api, Handle, SUCCESS, Status};
+use crate::arguments::Arg;
+use crate::call::{Call, with_call};
+use crate::layers::DriverRequest;
+use crate::session::LiveContext;
+use crate::threads::lock;
+use crate::{driver, measuring};
 use gpumemtrace_capture::{Op, OverheadCause, SyncScope};
+use std::cell::LazyCell;
+
+/// Starts the session if `cuInit` succeeded.
+pub fn after_init(status: Status) -> Status {
+    if status == SUCCESS {
+        with_call(Api::NONE, &|| status, |_| ());
+    }
+    status
+}
 
 pub fn create(call: &mut Call, out: Arg<Handle>, device: i32) -> Status {
     run_creation(call, out, device as u8, false)
@@ -31,8 +43,8 @@ pub fn retain_primary(call: &mut Call, out: Arg<Handle>, device: i32) -> Status 
 fn run_creation(call: &mut Call, out: Arg<Handle>, device: u8, primary: bool) -> Status {
     let contexts = &call.session.contexts;
     call.session.define_device(device);
-    call.set_context(Context { device, ..Context::default() });
-    let bytes = sampling::measure_context_creation(call, device);
+    call.set_context(LiveContext { device, ..LiveContext::default() });
+    let bytes = measuring::measure_context_creation(call, device);
     if call.succeeded() {
         call.set_context(contexts.begin(out.get(), device, primary));
         contexts.add_references(out.get(), 1);
@@ -40,7 +52,7 @@ fn run_creation(call: &mut Call, out: Arg<Handle>, device: u8, primary: bool) ->
     call.record(Op::ContextCreate { primary });
     call.note_overhead(OverheadCause::Context, bytes);
     if call.succeeded() {
-        sampling::sample_now(call);
+        call.sample_now();
     }
     call.status
 }
@@ -79,19 +91,31 @@ pub fn reset_primary(call: &mut Call, device: i32) -> Status {
 }
 
 /// Runs a call that may end `context`; `ended` says afterwards whether it did.
-fn run_ending(call: &mut Call, context: Option<Context>, ended: impl FnOnce() -> bool) -> Status {
-    let paused = pooling::active().map(|pooling| (pooling, pooling.pause()));
-    super::memory::run_alloc(call);
+fn run_ending(
+    call: &mut Call,
+    context: Option<LiveContext>,
+    ended: impl FnOnce() -> bool,
+) -> Status {
+    let ended = LazyCell::new(|| context.filter(|_| ended()));
+    call.session.sampler.note_memory_change();
+    call.run_as(&DriverRequest::EndContext { ended: &|| *ended });
+    call.session.sampler.note_memory_change();
     call.set_context(context.unwrap_or_default());
     if !call.succeeded() {
         call.record(Op::ContextDestroy);
-    } else if let Some(context) = context.filter(|_| ended()) {
-        if let Some((pooling, _)) = &paused {
-            pooling.context_ended(context);
-        }
+    } else if let Some(context) = *ended {
         call.session.contexts.end(context);
         call.record(Op::ContextDestroy);
     }
+    call.status
+}
+
+pub fn set_limit(call: &mut Call, limit: u32, value: u64) -> Status {
+    measuring::run_and_record(
+        call,
+        OverheadCause::Limit,
+        Op::SetLimit { limit: limit as u8, value },
+    );
     call.status
 }
 

@@ -1,16 +1,15 @@
 //! Copies of every form. Whether a host address is pinned is left to the ledger, which knows.
 
 use super::arrays;
-use crate::abi::{
-    Arg, BatchCopy3d, BatchOperand, Copy2d, Copy3d, CopyOperand, Handle, Side3d, Status,
-};
+use crate::abi::{BatchCopy3d, BatchOperand, Copy2d, Copy3d, CopyOperand, Handle, Side3d, Status};
+use crate::arguments::ArgList;
 use crate::call::Call;
 use crate::driver;
 use gpumemtrace_capture::{CopyFlags, Op, Side};
 
 /// One end of a copy, as the call gave it.
 #[derive(Clone, Copy)]
-pub enum End {
+pub enum CopyEnd {
     Host(u64),
     Device(u64),
     /// Device memory in this context.
@@ -20,7 +19,7 @@ pub enum End {
     Any(u64),
 }
 
-pub fn linear(call: &mut Call, from: End, to: End, bytes: u64, flags: CopyFlags) -> Status {
+pub fn linear(call: &mut Call, from: CopyEnd, to: CopyEnd, bytes: u64, flags: CopyFlags) -> Status {
     call.run();
     record(call, [(from, 0), (to, 0)], bytes, flags)
 }
@@ -45,26 +44,18 @@ pub fn solid(call: &mut Call, copy: Copy3d, flags: CopyFlags) -> Status {
     record(call, [copy.source, copy.destination].map(end), volume(copy.extent), flags)
 }
 
-pub fn batch(
-    call: &mut Call,
-    from: Arg<u64>,
-    to: Arg<u64>,
-    sizes: Arg<u64>,
-    count: usize,
-) -> Status {
-    record_batch(call, count, |index| {
-        ([from, to].map(|end| End::Any(end.at(index))), sizes.at(index))
-    })
+pub fn batch(call: &mut Call, from: ArgList<u64>, to: ArgList<u64>, sizes: ArgList<u64>) -> Status {
+    let ends = from.iter().zip(to.iter()).map(|(from, to)| [from, to].map(CopyEnd::Any));
+    record_batch(call, ends.zip(sizes.iter()))
 }
 
-pub fn solid_batch(call: &mut Call, list: Arg<BatchCopy3d>, count: usize) -> Status {
+pub fn solid_batch(call: &mut Call, list: ArgList<BatchCopy3d>) -> Status {
     const ARRAY: u32 = 2;
     let end = |operand: BatchOperand| match operand.kind {
-        ARRAY => End::Array(operand.pointer_or_array),
-        _ => End::Any(operand.pointer_or_array),
+        ARRAY => CopyEnd::Array(operand.pointer_or_array),
+        _ => CopyEnd::Any(operand.pointer_or_array),
     };
-    record_batch(call, count, |index| {
-        let copy = list.at(index);
+    let members = list.iter().map(|copy| {
         let array =
             [copy.source, copy.destination].into_iter().find(|operand| operand.kind == ARRAY);
         let shape = array.and_then(|operand| driver::array_descriptor(operand.pointer_or_array));
@@ -73,28 +64,25 @@ pub fn solid_batch(call: &mut Call, list: Arg<BatchCopy3d>, count: usize) -> Sta
             [copy.source, copy.destination].map(end),
             volume(copy.extent).saturating_mul(element_bits) / 8,
         )
-    })
+    });
+    record_batch(call, members)
 }
 
 /// The members of a batch can go different ways, so each is an event. A batch that fails is one.
-fn record_batch(
-    call: &mut Call,
-    count: usize,
-    member: impl Fn(usize) -> ([End; 2], u64),
-) -> Status {
+fn record_batch(call: &mut Call, members: impl Iterator<Item = ([CopyEnd; 2], u64)>) -> Status {
     let flags = CopyFlags::ASYNC | CopyFlags::BATCH;
     call.run();
     if !call.succeeded() {
-        return record(call, [(End::Any(0), 0); 2], 0, flags);
+        return record(call, [(CopyEnd::Any(0), 0); 2], 0, flags);
     }
-    for (ends, bytes) in (0..count).map(member) {
+    for (ends, bytes) in members {
         record(call, ends.map(|end| (end, 0)), bytes, flags);
     }
     call.status
 }
 
 /// Takes the source and the destination, each with its pitch.
-fn record(call: &mut Call, ends: [(End, u64); 2], bytes: u64, flags: CopyFlags) -> Status {
+fn record(call: &mut Call, ends: [(CopyEnd, u64); 2], bytes: u64, flags: CopyFlags) -> Status {
     if call.session.trace.is_none() {
         return call.status;
     }
@@ -123,19 +111,19 @@ fn record(call: &mut Call, ends: [(End, u64); 2], bytes: u64, flags: CopyFlags) 
 }
 
 /// An end's side, device and address.
-fn place(call: &mut Call, end: End) -> (Side, u8, u64) {
+fn place(call: &mut Call, end: CopyEnd) -> (Side, u8, u64) {
     let (contexts, here) = (&call.session.contexts, call.context().device);
     match end {
-        End::Host(address) => (Side::Host, here, address),
-        End::Array(handle) => (Side::Array, here, handle),
-        End::Peer(address, context) => {
+        CopyEnd::Host(address) => (Side::Host, here, address),
+        CopyEnd::Array(handle) => (Side::Array, here, handle),
+        CopyEnd::Peer(address, context) => {
             (Side::Device, contexts.by_handle(context).map_or(here, |peer| peer.device), address)
         }
-        End::Device(address) => {
+        CopyEnd::Device(address) => {
             let device = contexts.spans_several_devices().then(|| driver::device_of(address)?);
             (Side::Device, device.flatten().unwrap_or(here), address)
         }
-        End::Any(address) => match driver::device_of(address) {
+        CopyEnd::Any(address) => match driver::device_of(address) {
             Some(Some(device)) => (Side::Device, device, address),
             Some(None) => (Side::Host, here, address),
             None => (Side::Unknown, here, address),
@@ -143,17 +131,17 @@ fn place(call: &mut Call, end: End) -> (Side, u8, u64) {
     }
 }
 
-fn end_of(operand: CopyOperand, context: Handle, offset: u64) -> End {
+fn end_of(operand: CopyOperand, context: Handle, offset: u64) -> CopyEnd {
     const HOST: u32 = 1;
     const DEVICE: u32 = 2;
     const ARRAY: u32 = 3;
     let device_address = operand.device.wrapping_add(offset);
     match operand.memory_type {
-        HOST => End::Host(operand.host.wrapping_add(offset)),
-        DEVICE if context != 0 => End::Peer(device_address, context),
-        DEVICE => End::Device(device_address),
-        ARRAY => End::Array(operand.array),
-        _ => End::Any(device_address),
+        HOST => CopyEnd::Host(operand.host.wrapping_add(offset)),
+        DEVICE if context != 0 => CopyEnd::Peer(device_address, context),
+        DEVICE => CopyEnd::Device(device_address),
+        ARRAY => CopyEnd::Array(operand.array),
+        _ => CopyEnd::Any(device_address),
     }
 }
 

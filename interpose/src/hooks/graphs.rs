@@ -1,13 +1,27 @@
-//! Memory nodes that a program adds to a graph itself. Like captured ones, they count from the
-//! moment that they are added: launching a graph makes no allocation call.
+//! Executable graphs, and the memory nodes that a program adds to a graph itself. Like captured
+//! ones, those count from the moment that they are added: launching a graph makes no
+//! allocation call.
 
 use super::memory;
-use crate::abi::{AllocNode, Arg, GraphNode, Status};
+use crate::abi::{AllocNode, GraphNode, Handle, Status};
+use crate::arguments::Arg;
 use crate::call::Call;
-use gpumemtrace_capture::{AllocFlags, MemoryKind, Space};
+use crate::measuring;
+use gpumemtrace_capture::{AllocFlags, DriverObject, MemoryKind, Op, OverheadCause, Space};
 
 const ALLOC_NODE: u32 = 10;
 const FREE_NODE: u32 = 11;
+
+pub fn instantiate(call: &mut Call, out: Arg<Handle>) -> Status {
+    let bytes = measuring::run_and_record(call, OverheadCause::Graph, Op::Other);
+    let handle = if call.succeeded() { out.get() } else { 0 };
+    call.note(Op::ObjectCreate { kind: DriverObject::Graph, handle, bytes })
+}
+
+pub fn destroy(call: &mut Call, handle: Handle) -> Status {
+    let bytes = measuring::run_and_record(call, OverheadCause::Graph, Op::Other);
+    call.note(Op::ObjectDestroy { kind: DriverObject::Graph, handle, bytes })
+}
 
 /// `node` reads the parameters, into which the driver writes the address.
 pub fn add_alloc_node(call: &mut Call, node: impl FnOnce() -> AllocNode) -> Status {

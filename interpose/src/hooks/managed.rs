@@ -1,29 +1,32 @@
 //! Managed memory: its allocation, prefetches and advice, and the launches that may use it.
 
 use super::{code, memory};
-use crate::abi::{Arg, Handle, Location, Status};
+use crate::abi::{MemoryLocation, PlainMemory, Status};
+use crate::arguments::{Arg, ArgList, KernelLaunch};
 use crate::call::Call;
-use crate::pooling::Memory;
-use crate::prefetch::Arguments;
 use gpumemtrace_capture::Op;
 
 pub fn alloc(call: &mut Call, out: Arg<u64>, size: u64, flags: u32) -> Status {
     const ATTACH_GLOBAL: u32 = 1;
-    memory::alloc_poolable(call, Memory::Managed(flags), out, size);
+    memory::alloc_plain(call, PlainMemory::Managed(flags), out, size);
     if call.succeeded() && flags == ATTACH_GLOBAL {
         call.session.prefetcher.adopt(out.get(), size);
     }
     call.status
 }
 
-pub fn launch(
-    call: &mut Call,
-    kernel: Handle,
-    each: Arg<Arg<u64>>,
-    extra: Arg<Arg<u64>>,
-) -> Status {
-    call.session.prefetcher.before_launch(call, kernel, Arguments { each, extra });
-    code::launch(call, Some(kernel))
+#[inline]
+pub fn launch(call: &mut Call, launch: KernelLaunch) -> Status {
+    let session = call.session;
+    if session.prefetcher.has_ranges() && launch.kernel() != 0 && !session.captures.any() {
+        let (device, stream) = (call.context().device, call.recorded_stream());
+        let sent =
+            |address, size| _ = call.record(Op::Prefetch { address, size, target: device.into() });
+        if let Some(message) = session.prefetcher.before_launch(launch, (device, stream), sent) {
+            session.notice(&message);
+        }
+    }
+    code::launch(call, Some(launch.kernel()))
 }
 
 pub fn advise(
@@ -45,20 +48,19 @@ pub fn prefetch(call: &mut Call, address: u64, size: u64, device: Option<i32>) -
 /// Each place applies from its first range up to the next place's.
 pub fn prefetch_batch(
     call: &mut Call,
-    (addresses, sizes, count): (Arg<u64>, Arg<u64>, usize),
-    (places, firsts, place_count): (Arg<Location>, Arg<usize>, usize),
+    (addresses, sizes): (ArgList<u64>, ArgList<u64>),
+    (places, firsts): (ArgList<MemoryLocation>, ArgList<usize>),
 ) -> Status {
     call.run();
-    if !call.succeeded() || place_count == 0 {
+    if !call.succeeded() || places.get(0).is_none() {
         return call.record(Op::Prefetch { address: 0, size: 0, target: 0 });
     }
     let mut place = 0;
-    for index in 0..count {
-        while place + 1 < place_count && firsts.at(place + 1) <= index {
+    for (index, (address, size)) in addresses.iter().zip(sizes.iter()).enumerate() {
+        while firsts.get(place + 1).is_some_and(|first| first <= index) {
             place += 1;
         }
-        let target = target(places.at(place).device());
-        let (address, size) = (addresses.at(index), sizes.at(index));
+        let target = target(places.get(place).and_then(MemoryLocation::device));
         call.session.prefetcher.leave_alone(address, size);
         call.record(Op::Prefetch { address, size, target });
     }

@@ -1,9 +1,10 @@
-//! Allocations and frees of device, host, stream-ordered and imported memory.
+//! Allocations and frees of device, host and stream-ordered memory.
 
-use crate::abi::{Arg, Handle, Status};
+use crate::abi::{Handle, PlainMemory, Status};
+use crate::arguments::Arg;
 use crate::call::Call;
-use crate::pooling::{self, Memory};
-use crate::{driver, sampling};
+use crate::driver;
+use crate::layers::DriverRequest;
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space, StackId};
 
 /// The same bit for `cuMemHostAlloc` and `cuMemHostRegister`.
@@ -15,15 +16,13 @@ pub fn alloc(call: &mut Call, kind: MemoryKind, out: Arg<u64>, size: u64) -> Sta
     record_alloc(call, kind, AllocFlags::NONE, out, size)
 }
 
-/// An allocation that our pool may serve.
-pub fn alloc_poolable(call: &mut Call, memory: Memory, out: Arg<u64>, size: u64) -> Status {
-    let pooled = pooling::allocate(call, memory, out, size);
-    if !pooled {
-        run_alloc(call);
-    }
+pub fn alloc_plain(call: &mut Call, memory: PlainMemory, out: Arg<u64>, size: u64) -> Status {
+    call.session.sampler.note_memory_change();
+    call.run_as(&DriverRequest::Allocate { memory, out, size });
+    call.session.sampler.note_memory_change();
     let flags =
-        if let Memory::Pinned(flags) = memory { host_flags(flags) } else { AllocFlags::NONE };
-    record_alloc(call, memory.kind(), flags.with(AllocFlags::POOLED, pooled), out, size)
+        if let PlainMemory::Pinned(flags) = memory { host_flags(flags) } else { AllocFlags::NONE };
+    record_alloc(call, memory.kind(), flags.with(AllocFlags::POOLED, call.pooled), out, size)
 }
 
 pub fn alloc_pitched(
@@ -72,14 +71,6 @@ pub fn alloc_async(call: &mut Call, out: Arg<u64>, size: u64, pool: Option<Handl
     record_alloc(call, kind, AllocFlags::NONE, out, size)
 }
 
-pub fn import(call: &mut Call, out: Arg<u64>, size: Option<u64>) -> Status {
-    call.run();
-    let size = size.or_else(|| {
-        call.succeeded().then(|| driver::allocation_at(out.get()))?.map(|(_, size)| size)
-    });
-    record_alloc(call, MemoryKind::Imported, AllocFlags::NONE, out, size.unwrap_or(0))
-}
-
 pub fn free(call: &mut Call, space: Space, address: u64) -> Status {
     call.session.prefetcher.leave_alone(address, 1);
     call.run_release(Op::Free { space, address })
@@ -89,7 +80,7 @@ pub fn free(call: &mut Call, space: Space, address: u64) -> Status {
 pub fn trim(call: &mut Call) -> Status {
     run_alloc(call);
     call.record(Op::Other);
-    sampling::sample_now(call);
+    call.sample_now();
     call.status
 }
 

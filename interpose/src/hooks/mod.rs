@@ -9,6 +9,7 @@ mod cupy;
 pub mod graphs;
 pub mod managed;
 pub mod memory;
+pub mod sharing;
 pub mod streams;
 mod torch;
 pub mod virtual_memory;

@@ -1,11 +1,12 @@
 //! Physical memory handles.
 
 use super::memory;
-use crate::abi::{Arg, Location, Status};
+use crate::abi::{MemoryLocation, Status};
+use crate::arguments::Arg;
 use crate::call::Call;
 use gpumemtrace_capture::{MemoryKind, Op};
 
-pub fn create(call: &mut Call, out: Arg<u64>, size: u64, location: Location) -> Status {
+pub fn create(call: &mut Call, out: Arg<u64>, size: u64, location: MemoryLocation) -> Status {
     let kind = match location.device() {
         Some(device) => {
             call.set_device(device as u8);

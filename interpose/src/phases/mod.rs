@@ -9,9 +9,9 @@ mod python;
 
 pub use injection::{INITIALIZER, find_initializer};
 
+use crate::abi::Api;
 use crate::call::with_call;
 use crate::session::{self, Session};
-use crate::table::Api;
 use gpumemtrace_capture::{Event, NameId, Op, ThreadId, without_numbers};
 use std::ffi::c_char;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,7 +28,7 @@ static EARLY: Mutex<Vec<(u64, String)>> = Mutex::new(Vec::new());
 
 /// What an end has in common with its beginning.
 #[derive(Clone, Copy)]
-enum Key {
+enum PhaseKey {
     /// From [`new_id`].
     Python(u64),
     /// From [`new_id`], or from another NVTX tool.
@@ -37,7 +37,7 @@ enum Key {
     Stack(u64),
 }
 
-impl Key {
+impl PhaseKey {
     fn number(self) -> u64 {
         match self {
             Self::Python(id) => id << 2,
@@ -56,7 +56,7 @@ fn new_id() -> u64 {
     LAST.fetch_add(1, Relaxed) + 1
 }
 
-fn begin(key: Key, name: &str) {
+fn begin(key: PhaseKey, name: &str) {
     let key = key.number();
     if session::current().is_some() {
         record(|session| Op::PhaseBegin { name: intern(session, name), key });
@@ -68,7 +68,7 @@ fn begin(key: Key, name: &str) {
     }
 }
 
-fn end(key: Key) {
+fn end(key: PhaseKey) {
     let key = key.number();
     if session::current().is_some() {
         record(|_| Op::PhaseEnd { key });
@@ -97,7 +97,7 @@ fn early_phases() -> Option<MutexGuard<'static, Vec<(u64, String)>>> {
 }
 
 fn record(op: impl FnOnce(&Session) -> Op) {
-    with_call(Api::None, &|| 0, |call| {
+    with_call(Api::NONE, &|| 0, |call| {
         if let Some(trace) = call.session.trace {
             write(call.session, call.thread.id(trace), op(call.session));
         }

@@ -1,7 +1,7 @@
 //! NVTX's marks and ranges, as phases. Another tool that is attached gets every call unchanged.
 
 use super::handles::{self, Handles};
-use super::{Key, MAX_NAME_LENGTH, narrow};
+use super::{MAX_NAME_LENGTH, PhaseKey, narrow};
 use crate::loader::{Address, Cached};
 use std::ffi::{c_int, c_uint};
 use std::mem::transmute;
@@ -157,10 +157,10 @@ impl Slot {
         match self.action {
             _ if is_muted => {}
             Action::Mark => super::mark(&text()),
-            Action::Start => super::begin(Key::Range(result), &text()),
-            Action::End => super::end(Key::Range(argument)),
-            Action::Push => super::begin(Key::Stack(domain), &text()),
-            Action::Pop => super::end(Key::Stack(domain)),
+            Action::Start => super::begin(PhaseKey::Range(result), &text()),
+            Action::End => super::end(PhaseKey::Range(argument)),
+            Action::Push => super::begin(PhaseKey::Stack(domain), &text()),
+            Action::Pop => super::end(PhaseKey::Stack(domain)),
             Action::RegisterString => STRINGS.insert(result, &text()),
             Action::CreateDomain => {
                 let name = text().to_ascii_lowercase();

@@ -1,6 +1,6 @@
 //! What the `gpumemtrace` Python module calls.
 
-use super::{Key, narrow};
+use super::{PhaseKey, narrow};
 use std::ffi::c_char;
 
 /// Returns the number that ends the phase.
@@ -8,13 +8,13 @@ use std::ffi::c_char;
 unsafe extern "C" fn gpumemtrace_phase_begin(name: *const c_char) -> u64 {
     let id = super::new_id();
     // SAFETY: the module passes a C string.
-    super::begin(Key::Python(id), &unsafe { narrow(name) });
+    super::begin(PhaseKey::Python(id), &unsafe { narrow(name) });
     id
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn gpumemtrace_phase_end(id: u64) {
-    super::end(Key::Python(id));
+    super::end(PhaseKey::Python(id));
 }
 
 #[unsafe(no_mangle)]

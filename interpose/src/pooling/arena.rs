@@ -1,12 +1,13 @@
 //! The pools: one for each kind of memory in each context.
 
-use super::source::Source;
+use super::source::DriverUpstream;
 use super::{Pooling, calls};
-use crate::abi::Handle;
+use crate::abi::{Handle, PlainMemory};
 use crate::driver;
-use crate::session::{Context, lock};
-use gpumemtrace_capture::{ContextId, MemoryKind};
-use gpumemtrace_pool::{Backing, Block, Lookup, Pool, Settings};
+use crate::session::LiveContext;
+use crate::threads::lock;
+use gpumemtrace_capture::ContextId;
+use gpumemtrace_pool::{Backing, Lookup, Pool, PoolSettings, PooledBlock};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Mutex, OnceLock};
@@ -14,33 +15,15 @@ use std::sync::{Mutex, OnceLock};
 /// Contexts beyond these go unpooled.
 const MAX_ARENAS: usize = 256;
 
-/// Allocations with different flags cannot stand in for each other.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Memory {
-    Device,
-    Pinned(u32),
-    Managed(u32),
-}
-
-impl Memory {
-    pub fn kind(self) -> MemoryKind {
-        match self {
-            Self::Device => MemoryKind::Device,
-            Self::Pinned(_) => MemoryKind::Pinned,
-            Self::Managed(_) => MemoryKind::Managed,
-        }
-    }
-}
-
 /// Whose memory an arena holds. When that context ends, the arena waits for the next one on its device.
-pub struct Owner {
-    pub memory: Memory,
+pub struct ArenaOwner {
+    pub memory: PlainMemory,
     pub device: u8,
     id: AtomicU32,
     handle: AtomicU64,
 }
 
-impl Owner {
+impl ArenaOwner {
     pub fn id(&self) -> ContextId {
         ContextId(self.id.load(Acquire))
     }
@@ -56,8 +39,8 @@ impl Owner {
 }
 
 pub struct Arena {
-    pub owner: &'static Owner,
-    pub pool: Pool<Source>,
+    pub owner: &'static ArenaOwner,
+    pub pool: Pool<DriverUpstream>,
 }
 
 /// A list that only grows, and is read without a lock.
@@ -81,13 +64,13 @@ impl Arenas {
         self.all().filter(|arena| arena.owner.id() != ContextId::NONE)
     }
 
-    fn find(&self, context: Context, memory: Memory) -> Option<&Arena> {
+    fn find(&self, context: LiveContext, memory: PlainMemory) -> Option<&Arena> {
         let wanted = (context.id, context.device, memory);
         self.all().find(|Arena { owner, .. }| (owner.id(), owner.device, owner.memory) == wanted)
     }
 
     /// The arena and the block that hold `address`. The block is `None` for pool memory that is not in use.
-    pub fn lookup(&self, address: u64) -> Option<(&Arena, Option<Block>)> {
+    pub fn lookup(&self, address: u64) -> Option<(&Arena, Option<PooledBlock>)> {
         self.live().find_map(|arena| match arena.pool.lookup(address) {
             Lookup::Live(block) => Some((arena, Some(block))),
             Lookup::Vacant => Some((arena, None)),
@@ -99,18 +82,26 @@ impl Arenas {
 impl Pooling {
     /// The arena of `context`, which is current.
     #[inline]
-    pub(super) fn arena(&'static self, context: Context, memory: Memory) -> Option<&'static Arena> {
+    pub(super) fn arena(
+        &'static self,
+        context: LiveContext,
+        memory: PlainMemory,
+    ) -> Option<&'static Arena> {
         self.arenas.find(context, memory).or_else(|| self.open_arena(context, memory))
     }
 
     #[cold]
-    fn open_arena(&'static self, context: Context, memory: Memory) -> Option<&'static Arena> {
+    fn open_arena(
+        &'static self,
+        context: LiveContext,
+        memory: PlainMemory,
+    ) -> Option<&'static Arena> {
         let handle = driver::current_context().filter(|_| !calls::current_context_is_green())?;
         let _adding = lock(&self.arenas.adding);
         if self.arenas.all().next().is_none() {
             self.start_upkeep();
         }
-        let vacant = || self.arenas.find(Context { id: ContextId::NONE, ..context }, memory);
+        let vacant = || self.arenas.find(LiveContext { id: ContextId::NONE, ..context }, memory);
         let arena = self.arenas.find(context, memory).or_else(vacant).or_else(|| {
             let slot = self.arenas.list.iter().find(|slot| slot.get().is_none())?;
             Some(&**slot.get_or_init(|| self.new_arena(context.device, memory)))
@@ -119,12 +110,13 @@ impl Pooling {
         Some(arena)
     }
 
-    fn new_arena(&'static self, device: u8, memory: Memory) -> Box<Arena> {
-        let owner = Box::leak(Box::new(Owner { memory, device, id: 0.into(), handle: 0.into() }));
+    fn new_arena(&'static self, device: u8, memory: PlainMemory) -> Box<Arena> {
+        let owner =
+            Box::leak(Box::new(ArenaOwner { memory, device, id: 0.into(), handle: 0.into() }));
         let settings = match memory {
-            Memory::Device => self.options.settings,
-            _ => Settings { backing: Backing::Whole, initial: 0, ..self.options.settings },
+            PlainMemory::Device => self.options.settings,
+            _ => PoolSettings { backing: Backing::Whole, initial: 0, ..self.options.settings },
         };
-        Box::new(Arena { owner, pool: Pool::new(Source::new(self, owner), settings) })
+        Box::new(Arena { owner, pool: Pool::new(DriverUpstream::new(self, owner), settings) })
     }
 }

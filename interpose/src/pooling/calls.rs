@@ -217,11 +217,3 @@ pub fn close_shared(address: u64) -> Status {
 pub fn allocation_start(address: u64) -> Option<u64> {
     driver::allocation_at(address).map(|(start, _)| start)
 }
-
-/// What the driver says of an address that it does not know.
-pub fn describe_unknown(count: u32, attributes: usize, results: usize) -> Status {
-    const NEVER_MAPPED: u64 = 512;
-    status(
-        call_driver!(c"cuPointerGetAttributes"(count => u32, attributes => usize, results => usize, NEVER_MAPPED => u64)),
-    )
-}

@@ -1,38 +1,33 @@
 //! Frees of pooled blocks.
 
-use super::arena::{Arena, Memory};
+use super::arena::Arena;
 use super::waiting::free_decoy;
-use super::{Pooling, Rerouted, calls};
-use crate::abi::{Handle, INVALID_VALUE, NOT_SUPPORTED, SUCCESS, Status};
+use super::{PoolCall, Pooling, calls};
+use crate::abi::{Handle, INVALID_VALUE, NOT_SUPPORTED, PlainMemory, SUCCESS, Status};
 use crate::{driver, session};
-use gpumemtrace_pool::{Block, Disposal};
+use gpumemtrace_pool::{Disposal, PooledBlock};
 
-pub fn device(call: &Rerouted, address: u64) -> Status {
-    let is_pinned = |memory| matches!(memory, Memory::Pinned(_));
-    free(call, address, |memory| !is_pinned(memory), |arena| call.pooling.settle(arena))
+pub fn device(call: &mut PoolCall, address: u64) -> Status {
+    let is_pinned = |memory| matches!(memory, PlainMemory::Pinned(_));
+    free(call, address, |memory| !is_pinned(memory), Pooling::settle)
 }
 
-pub fn pinned(call: &Rerouted, address: u64) -> Status {
-    free(
-        call,
-        address,
-        |memory| matches!(memory, Memory::Pinned(_)),
-        |arena| call.pooling.settle(arena),
-    )
+pub fn pinned(call: &mut PoolCall, address: u64) -> Status {
+    free(call, address, |memory| matches!(memory, PlainMemory::Pinned(_)), Pooling::settle)
 }
 
 /// `cuMemFreeAsync`.
-pub fn in_stream_order(call: &Rerouted, address: u64, stream: Handle) -> Status {
+pub fn in_stream_order(call: &mut PoolCall, address: u64, stream: Handle) -> Status {
     free(
         call,
         address,
         |_| true,
-        |arena| match arena.owner.memory {
+        |pooling, arena| match arena.owner.memory {
             // A capture can take only the free of a graph's own allocation.
-            _ if call.is_captured(stream) => Err(INVALID_VALUE),
-            Memory::Device => Ok(Disposal::Defer),
-            Memory::Managed(_) => Err(NOT_SUPPORTED),
-            Memory::Pinned(_) => Err(INVALID_VALUE),
+            _ if pooling.session.is_capturing(stream) => Err(INVALID_VALUE),
+            PlainMemory::Device => Ok(Disposal::Defer),
+            PlainMemory::Managed(_) => Err(NOT_SUPPORTED),
+            PlainMemory::Pinned(_) => Err(INVALID_VALUE),
         },
     )
 }
@@ -40,10 +35,10 @@ pub fn in_stream_order(call: &Rerouted, address: u64, stream: Handle) -> Status 
 /// Frees a block of a kind that the call `takes`, in the way that `settle` decides.
 #[inline]
 fn free(
-    call: &Rerouted,
+    call: &mut PoolCall,
     address: u64,
-    takes: impl Fn(Memory) -> bool,
-    settle: impl Fn(&Arena) -> Result<Disposal, Status>,
+    takes: impl Fn(PlainMemory) -> bool,
+    settle: impl Fn(&Pooling, &Arena) -> Result<Disposal, Status>,
 ) -> Status {
     let arenas = call.pooling.arenas.live().filter(|arena| takes(arena.owner.memory));
     // Of several, the current context's come first: that keeps each thread off the others' locks.
@@ -53,7 +48,7 @@ fn free(
     let mut in_turn =
         arenas.clone().filter(is_current).chain(arenas.filter(|arena| !is_current(arena)));
     let found = in_turn.any(|arena| {
-        arena.pool.free(address, |block| match settle(arena) {
+        arena.pool.free(address, |block| match settle(call.pooling, arena) {
             Ok(disposal) => call.pooling.dispose(arena, block, disposal),
             Err(failure) => {
                 status = failure;
@@ -88,7 +83,7 @@ impl Pooling {
 
     /// Undoes what the program did to the block, or has the driver take it back.
     #[inline]
-    fn dispose(&self, arena: &Arena, block: Block, disposal: Disposal) -> Disposal {
+    fn dispose(&self, arena: &Arena, block: PooledBlock, disposal: Disposal) -> Disposal {
         let Some(mark) = self.marks.remove(block.address) else { return disposal };
         let clear = || {
             calls::in_context(arena.owner.handle(), || {

@@ -4,8 +4,10 @@
 //! one we give out a token instead: the page's handle without its zero bytes, and the block's offset. Our library
 //! unpacks it, pool or no pool. The driver alone refuses it.
 
-use super::{Rerouted, calls};
-use crate::abi::{Arg, INVALID_VALUE, IpcHandle, NOT_SUPPORTED, SUCCESS, Status};
+use super::{PoolCall, calls};
+use crate::abi::{INVALID_VALUE, IpcHandle, NOT_SUPPORTED, SUCCESS, Status};
+use crate::arguments::Arg;
+use crate::layers::{Beneath, DriverRequest, Layer, LayerStack};
 use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,7 +40,7 @@ fn unpack(IpcHandle(token): IpcHandle) -> Option<(IpcHandle, u64)> {
     Some((IpcHandle(real), u64::from(offset) * ALIGNMENT))
 }
 
-pub fn export(call: &Rerouted, out: Arg<IpcHandle>, address: u64) -> Status {
+pub fn export(call: &mut PoolCall, out: Arg<IpcHandle>, address: u64) -> Status {
     let pooling = call.pooling;
     let block = match pooling.arenas.lookup(address) {
         None => return call.forward(),
@@ -46,7 +48,7 @@ pub fn export(call: &Rerouted, out: Arg<IpcHandle>, address: u64) -> Status {
         Some((_, Some(block))) => block,
     };
     let refuse = |why: &str, setting: &str| {
-        pooling.notice(&format!("cannot export a block of {} B to another process, as {why}: set GPUMEMTRACE_POOL={setting}", block.size));
+        pooling.session.notice(&format!("cannot export a block of {} B to another process, as {why}: set GPUMEMTRACE_POOL={setting}", block.size));
         NOT_SUPPORTED
     };
     if !block.whole && block.size > MAX_SHARED {
@@ -74,16 +76,30 @@ pub fn export(call: &Rerouted, out: Arg<IpcHandle>, address: u64) -> Status {
     SUCCESS
 }
 
-pub fn open(forward: &dyn Fn() -> Status, out: Arg<u64>, handle: IpcHandle, flags: u32) -> Status {
-    let Some((page_handle, offset)) = unpack(handle) else { return forward() };
-    OPENED_TOKEN.store(true, Relaxed);
-    calls::open_shared(page_handle, flags)
-        .map(|page| out.set(page + offset))
-        .err()
-        .unwrap_or(SUCCESS)
+/// The reader of a token may have the pool off, so these calls always take this way.
+pub const TOKEN_READER: LayerStack = &[&TokenReader];
+
+struct TokenReader;
+
+impl Layer for TokenReader {
+    fn serve(&'static self, request: &DriverRequest, beneath: &mut Beneath) -> Status {
+        let served = match *request {
+            DriverRequest::OpenShared { out, handle, flags } => open(out, handle, flags),
+            DriverRequest::CloseShared { address } => close(address),
+            _ => None,
+        };
+        served.unwrap_or_else(|| beneath.pass(request))
+    }
 }
 
-pub fn close(forward: &dyn Fn() -> Status, address: u64) -> Status {
-    let page = OPENED_TOKEN.load(Relaxed).then(|| calls::allocation_start(address)).flatten();
-    page.filter(|&page| page != address).map_or_else(forward, calls::close_shared)
+fn open(out: Arg<u64>, handle: IpcHandle, flags: u32) -> Option<Status> {
+    let (page_handle, offset) = unpack(handle)?;
+    OPENED_TOKEN.store(true, Relaxed);
+    let opened = calls::open_shared(page_handle, flags).map(|page| out.set(page + offset));
+    Some(opened.err().unwrap_or(SUCCESS))
+}
+
+fn close(address: u64) -> Option<Status> {
+    let page = OPENED_TOKEN.load(Relaxed).then(|| calls::allocation_start(address))??;
+    (page != address).then(|| calls::close_shared(page))
 }

@@ -1,44 +1,35 @@
-//! The pool's binding to the driver.
-//!
-//! Allocations are served from their handlers. Everything else that must know of the pool stands in for the real
-//! function, *beneath* the recording: a trace shows what the program saw, and a pooled block never reaches the driver's
-//! free, even after the recording has stopped on a fault.
+//! The pool as a layer: its binding to the driver.
 
 mod allocate;
 mod arena;
-pub mod bounds;
 mod calls;
-pub mod free;
-pub mod ipc;
-pub mod marks;
+mod free;
+mod ipc;
+mod marks;
 mod numa;
 mod options;
-pub mod peers;
-pub mod queries;
+mod peers;
+mod queries;
 mod source;
 mod transports;
 mod upkeep;
 mod waiting;
 
-pub use allocate::allocate;
-pub use arena::Memory;
+pub use ipc::TOKEN_READER;
 
-use crate::abi::{Handle, INVALID_VALUE, OUT_OF_MEMORY, Status};
-use crate::session::{Guard, Session};
+use crate::abi::{INVALID_VALUE, OUT_OF_MEMORY, Status};
+use crate::layers::{Beneath, ByteRanges, DriverRequest, Layer};
+use crate::session::Session;
 use arena::Arenas;
-use options::Options;
-use std::ptr::null_mut;
+use options::PoolOptions;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
-
-static POOLING: AtomicPtr<Pooling> = AtomicPtr::new(null_mut());
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 pub struct Pooling {
     session: &'static Session,
-    options: Options,
+    options: PoolOptions,
     arenas: Arenas,
-    marks: marks::Marks,
+    marks: marks::BlockMarks,
     peers: peers::Peers,
     transports: transports::Transports,
     /// Calls of ours under way that would break a stream capture.
@@ -49,20 +40,8 @@ pub struct Pooling {
 }
 
 /// The pool, if it is switched on.
-#[inline]
-pub fn active() -> Option<&'static Pooling> {
-    // SAFETY: a stored value is never freed.
-    unsafe { POOLING.load(Acquire).as_ref() }
-}
-
-/// The pool, unless this thread is inside a hook already: then the call is ours, or the driver's own.
-#[inline]
-pub fn for_program() -> Option<&'static Pooling> {
-    active().filter(|_| !Guard::is_held())
-}
-
-pub fn start(session: &'static Session) {
-    let Some(options) = Options::from_environment(session.trace.is_some()) else { return };
+pub fn start(session: &'static Session) -> Option<&'static dyn Layer> {
+    let options = PoolOptions::from_environment(session.trace.is_some())?;
     let (arenas, marks, peers, transports, fragile_calls, upkeep, exiting) = Default::default();
     let pooling = Pooling {
         session,
@@ -75,27 +54,66 @@ pub fn start(session: &'static Session) {
         upkeep,
         exiting,
     };
-    let pooling: &'static Pooling = Box::leak(Box::new(pooling));
-    POOLING.store(std::ptr::from_ref(pooling).cast_mut(), Release);
+    Some(Box::leak(Box::new(pooling)))
 }
 
-/// A forked child cannot use its parent's contexts, and leaves the pool and its locks behind.
-pub fn abandon_after_fork() {
-    POOLING.store(null_mut(), Relaxed);
+impl Layer for Pooling {
+    fn serve(&'static self, request: &DriverRequest, beneath: &mut Beneath) -> Status {
+        use DriverRequest::*;
+        let call = &mut PoolCall { pooling: self, request, beneath };
+        match *request {
+            Allocate { memory, out, size } => allocate::serve(call, memory, out, size),
+            Free { address } => free::device(call, address),
+            FreePinned { address } => free::pinned(call, address),
+            FreeInStream { address, stream } => free::in_stream_order(call, address, stream),
+            RetainPhysical { address } => call.refuse_if_pooled(address),
+            Access(ranges) if self.overruns_block(ranges) => INVALID_VALUE,
+            Advise { address } => marks::advise(call, address),
+            AttachToStream { address } => marks::spoil(call, address),
+            FreeMemoryQuery { free } => queries::memory_info(call, free),
+            RangeQuery { start, size, address } => {
+                queries::address_range(call, start, size, address)
+            }
+            AttributeQuery { query, address, single } => {
+                queries::attributes(call, query, address, single)
+            }
+            PeerAccess { owner, allowed } => peers::change(call, owner, allowed),
+            Export { out, address } => ipc::export(call, out, address),
+            BeginCapture => {
+                self.make_way_for_capture();
+                call.forward()
+            }
+            Unrepeatable => call.forward_once(),
+            EndContext { ended } => upkeep::end_context(call, ended),
+            _ => call.forward(),
+        }
+    }
+
+    fn before_exit(&self) {
+        self.stop_upkeep();
+    }
 }
 
-/// A call of the program, on its way to the driver.
-pub struct Rerouted<'a> {
-    pub pooling: &'static Pooling,
-    pub real: &'a dyn Fn() -> Status,
-    /// Whether stream 0 means the per-thread default stream.
-    pub per_thread: bool,
+impl Pooling {
+    fn overruns_block(&self, ranges: ByteRanges) -> bool {
+        ranges.any(|address, length| {
+            let found = self.arenas.lookup(address);
+            found.is_some_and(|(_, block)| block.is_none_or(|block| length > block.end() - address))
+        })
+    }
 }
 
-impl Rerouted<'_> {
-    /// Runs the real function. If it runs out of memory, it gets all the pool's idle memory and another try.
+/// A call of the program, on its way through the pool.
+struct PoolCall<'a, 'beneath, 'call> {
+    pooling: &'static Pooling,
+    request: &'a DriverRequest<'a>,
+    beneath: &'a mut Beneath<'beneath, 'call>,
+}
+
+impl PoolCall<'_, '_, '_> {
+    /// Passes the call on. If it runs out of memory, it gets all the pool's idle memory and another try.
     #[inline]
-    pub fn forward(&self) -> Status {
+    fn forward(&mut self) -> Status {
         let status = self.forward_once();
         if status != OUT_OF_MEMORY {
             return status;
@@ -105,30 +123,11 @@ impl Rerouted<'_> {
     }
 
     #[inline]
-    pub fn forward_once(&self) -> Status {
-        (self.real)()
+    fn forward_once(&mut self) -> Status {
+        self.beneath.pass(self.request)
     }
 
-    pub fn refuse_if_pooled(&self, address: u64) -> Status {
+    fn refuse_if_pooled(&mut self, address: u64) -> Status {
         if self.pooling.arenas.lookup(address).is_some() { INVALID_VALUE } else { self.forward() }
-    }
-
-    fn is_captured(&self, stream: Handle) -> bool {
-        let stream = if stream == 0 && self.per_thread {
-            gpumemtrace_capture::PER_THREAD_STREAM
-        } else {
-            stream
-        };
-        self.pooling.session.is_capturing(stream)
-    }
-}
-
-impl Pooling {
-    /// Tells the user, and the reader of the report.
-    fn notice(&self, text: &str) {
-        crate::warn(text);
-        if let Some(trace) = self.session.trace {
-            trace.define(&gpumemtrace_capture::Definition::Notice(text.to_owned()));
-        }
     }
 }

@@ -1,9 +1,9 @@
 //! Peer access. The driver extends it to whole allocations by itself, but not to mapped pages.
 
-use super::{Rerouted, calls};
+use super::{PoolCall, calls};
 use crate::abi::{Handle, SUCCESS, Status};
 use crate::driver;
-use crate::session::lock;
+use crate::threads::lock;
 use gpumemtrace_pool::PAGE;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -39,7 +39,7 @@ impl Peers {
 }
 
 /// The current context gains or loses access to the memory of `owner`.
-pub fn change(call: &Rerouted, owner: Handle, allowed: bool) -> Status {
+pub fn change(call: &mut PoolCall, owner: Handle, allowed: bool) -> Status {
     let (pooling, status) = (call.pooling, call.forward());
     let (SUCCESS, Some(context), Some(device)) =
         (status, driver::current_context(), driver::current_device())

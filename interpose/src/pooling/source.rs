@@ -1,10 +1,10 @@
 //! The real driver as a pool's upstream. What it gives and takes back of device memory goes into the trace.
 
-use super::arena::{Memory, Owner};
+use super::arena::ArenaOwner;
 use super::calls::{self, PageProperties};
 use super::waiting::Fences;
 use super::{Pooling, numa};
-use crate::abi::SUCCESS;
+use crate::abi::{PlainMemory, SUCCESS};
 use crate::driver;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, Op, Space};
 use gpumemtrace_pool::{PAGE, Upstream};
@@ -13,17 +13,17 @@ use std::ops::Range;
 /// The reserved addresses, as a multiple of the card's memory: room for holes between the blocks.
 const ADDRESS_FACTOR: u64 = 4;
 
-pub struct Source {
+pub struct DriverUpstream {
     pooling: &'static Pooling,
-    owner: &'static Owner,
+    owner: &'static ArenaOwner,
     pages: Option<PageProperties>,
     numa_node: Option<u32>,
     pub fences: Fences,
 }
 
-impl Source {
-    pub fn new(pooling: &'static Pooling, owner: &'static Owner) -> Self {
-        let numa_node = matches!(owner.memory, Memory::Pinned(_))
+impl DriverUpstream {
+    pub fn new(pooling: &'static Pooling, owner: &'static ArenaOwner) -> Self {
+        let numa_node = matches!(owner.memory, PlainMemory::Pinned(_))
             .then(|| numa::nearest_node(owner.device))
             .flatten();
         Self { pooling, owner, pages: None, numa_node, fences: Fences::new(pooling, owner) }
@@ -32,7 +32,7 @@ impl Source {
     fn record(&self, op: Op) {
         let session = self.pooling.session;
         session.sampler.note_memory_change();
-        if let Some(trace) = session.trace.filter(|_| self.owner.memory == Memory::Device) {
+        if let Some(trace) = session.trace.filter(|_| self.owner.memory == PlainMemory::Device) {
             let (time, device, context) = (trace.now(), self.owner.device, self.owner.id());
             trace.write(&Event { time, device, context, op, ..Event::default() });
         }
@@ -52,12 +52,12 @@ impl Source {
     }
 }
 
-impl Upstream for Source {
+impl Upstream for DriverUpstream {
     fn allocate(&mut self, size: u64) -> Option<u64> {
         let address = match self.owner.memory {
-            Memory::Device => calls::allocate(size),
-            Memory::Managed(flags) => calls::allocate_managed(size, flags),
-            Memory::Pinned(flags) => {
+            PlainMemory::Device => calls::allocate(size),
+            PlainMemory::Managed(flags) => calls::allocate_managed(size, flags),
+            PlainMemory::Pinned(flags) => {
                 numa::preferring(self.numa_node, || calls::allocate_pinned(size, flags))
             }
         };
@@ -66,7 +66,7 @@ impl Upstream for Source {
 
     fn release(&mut self, address: u64, _: u64) {
         self.record_release(address);
-        let free = if let Memory::Pinned(_) = self.owner.memory {
+        let free = if let PlainMemory::Pinned(_) = self.owner.memory {
             calls::free_pinned
         } else {
             calls::free
@@ -81,6 +81,7 @@ impl Upstream for Source {
         let reserved = self.pages.as_ref().and_then(|_| calls::reserve(size));
         if reserved.is_none() {
             self.pooling
+                .session
                 .notice("this device gives no virtual memory, so GPUMEMTRACE_POOL=vmm works as on");
         }
         reserved

@@ -1,7 +1,7 @@
 //! Libraries that pass a program's buffers to peers we cannot see. Those need whole driver allocations.
 
 use super::Pooling;
-use crate::call::Call;
+use crate::layers::Caller;
 use crate::loader;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
@@ -30,9 +30,9 @@ fn coarse_clock() -> i64 {
 }
 
 impl Pooling {
-    /// Whether the block that `call` asks for may be handed to another process.
+    /// Whether the block that `caller` asks for may be handed to another process.
     #[inline]
-    pub(super) fn may_be_shared(&self, call: &mut Call) -> bool {
+    pub(super) fn may_be_shared(&self, caller: &mut dyn Caller) -> bool {
         let (transports, now) = (&self.transports, coarse_clock());
         if transports.looked_at.load(Relaxed) != now {
             self.look_for_transports();
@@ -41,9 +41,10 @@ impl Pooling {
         if transports.all_shared.load(Relaxed) {
             return true;
         }
-        let by_nccl = transports.has_nccl.load(Relaxed) && call.is_from(&[NCCL]);
+        let by_nccl = transports.has_nccl.load(Relaxed) && caller.is_from(&[NCCL]);
         if by_nccl && !transports.nccl_called.swap(true, Relaxed) {
-            self.notice("NCCL shares its buffers, so the pool gives it whole driver allocations");
+            self.session
+                .notice("NCCL shares its buffers, so the pool gives it whole driver allocations");
         }
         by_nccl
     }
@@ -63,7 +64,7 @@ impl Pooling {
 
     pub(super) fn share_all(&self, reason: &str) {
         if !self.transports.all_shared.swap(true, Relaxed) {
-            self.notice(&format!(
+            self.session.notice(&format!(
                 "{reason}, so from here on each pooled block is a whole driver allocation"
             ));
         }

@@ -1,12 +1,13 @@
 //! Giving memory back: in the background, when the driver runs out, and when a context ends.
 
 use super::arena::Arena;
-use super::{Pooling, calls};
-use crate::session::{self, Context, Guard, lock};
+use super::{PoolCall, Pooling, calls};
+use crate::abi::{SUCCESS, Status};
+use crate::session::{self, LiveContext};
+use crate::threads::{self, Guard, lock};
 use gpumemtrace_capture::{ContextId, Op};
-use gpumemtrace_pool::Counters;
+use gpumemtrace_pool::PoolCounters;
 use std::collections::BTreeMap;
-use std::sync::MutexGuard;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -15,12 +16,23 @@ const SHORTEST_TICK: Duration = Duration::from_millis(10);
 const LONGEST_TICK: Duration = Duration::from_millis(250);
 const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(2);
 
+/// Keeps the pool from calling the driver while a context may be ending.
+pub fn end_context(call: &mut PoolCall, ended: &dyn Fn() -> Option<LiveContext>) -> Status {
+    let pooling = call.pooling;
+    let _upkeep = lock(&pooling.upkeep);
+    let status = call.forward_once();
+    if let Some(context) = (status == SUCCESS).then(ended).flatten() {
+        pooling.context_ended(context);
+    }
+    status
+}
+
 impl Pooling {
     pub(super) fn start_upkeep(&'static self) {
         if let Err(error) =
-            session::spawn("gpumemtrace-pool", || calls::relaxed(|| self.run_upkeep()))
+            threads::spawn("gpumemtrace-pool", || calls::relaxed(|| self.run_upkeep()))
         {
-            self.notice(&format!(
+            self.session.notice(&format!(
                 "the pool will keep idle memory until the driver runs out: {error}"
             ));
         }
@@ -31,7 +43,7 @@ impl Pooling {
         let idle = u64::try_from(self.options.idle.as_millis()).unwrap_or(u64::MAX);
         loop {
             sleep((self.options.idle / 4).clamp(SHORTEST_TICK, LONGEST_TICK));
-            session::exit_if_only_ours_run();
+            threads::exit_if_only_ours_run();
             let _upkeep = lock(&self.upkeep);
             // Without a session, nothing tells us of contexts that end.
             if self.exiting.load(SeqCst) || session::current().is_none() {
@@ -61,13 +73,8 @@ impl Pooling {
         }
     }
 
-    /// Keeps the pool from calling the driver while a context may be ending.
-    pub fn pause(&self) -> MutexGuard<'_, ()> {
-        lock(&self.upkeep)
-    }
-
-    /// The driver has freed the context's allocations, and with them our slabs. The caller has paused the pool.
-    pub fn context_ended(&self, context: Context) {
+    /// The driver has freed the context's allocations, and with them our slabs.
+    fn context_ended(&self, context: LiveContext) {
         let handle = self.session.contexts.handle_of(context).unwrap_or(0);
         for Arena { owner, pool } in self.arenas.live() {
             pool.with_upstream(|source, _| source.fences.forget(handle));
@@ -81,7 +88,7 @@ impl Pooling {
     }
 
     /// The background must be out of the driver before its destructors run.
-    pub fn before_exit(&self) {
+    pub(super) fn stop_upkeep(&self) {
         self.exiting.store(true, SeqCst);
         // A signal handler that exits may have interrupted this thread inside the pool.
         let Some(_guard) = Guard::enter() else { return };
@@ -98,12 +105,12 @@ impl Pooling {
     /// Records each device's counters for each kind of memory, but for those in `known`, and returns them all.
     fn record_counters(&self, known: &[(u8, Op)]) -> Vec<(u8, Op)> {
         let Some(trace) = self.session.trace else { return Vec::new() };
-        let mut groups: BTreeMap<_, Vec<Counters>> = BTreeMap::new();
+        let mut groups: BTreeMap<_, Vec<PoolCounters>> = BTreeMap::new();
         for Arena { owner, pool } in self.arenas.all() {
             groups.entry((owner.device, owner.memory.kind())).or_default().push(pool.counters());
         }
-        let sample = |((device, kind), group): (_, Vec<Counters>)| {
-            let sum = |field: fn(&Counters) -> u64| group.iter().map(field).sum();
+        let sample = |((device, kind), group): (_, Vec<PoolCounters>)| {
+            let sum = |field: fn(&PoolCounters) -> u64| group.iter().map(field).sum();
             let op = Op::PoolSample {
                 kind,
                 allocations: sum(|counters| counters.allocations),

@@ -1,8 +1,8 @@
 //! Knowing when the device is done with a block, without breaking a stream capture.
 
-use super::arena::{Memory, Owner};
+use super::arena::ArenaOwner;
 use super::{Pooling, calls};
-use crate::abi::{Handle, INVALID_CONTEXT, NOT_READY, SUCCESS, Status};
+use crate::abi::{Handle, INVALID_CONTEXT, NOT_READY, PlainMemory, SUCCESS, Status};
 use crate::driver;
 use gpumemtrace_pool::ALIGNMENT;
 use std::sync::atomic::Ordering::SeqCst;
@@ -22,7 +22,7 @@ impl Pooling {
     }
 
     /// For a thread that has announced a capture, and is about to begin it.
-    pub fn make_way_for_capture(&self) {
+    pub(super) fn make_way_for_capture(&self) {
         let since = Instant::now();
         while self.fragile_calls.load(SeqCst) > 0 && since.elapsed() < LONGEST_CAPTURE_DELAY {
             std::thread::sleep(Duration::from_micros(20));
@@ -30,9 +30,9 @@ impl Pooling {
     }
 
     /// The other contexts whose work can reach the owner's memory.
-    fn other_users(&self, owner: &Owner) -> Vec<Handle> {
+    fn other_users(&self, owner: &ArenaOwner) -> Vec<Handle> {
         match owner.memory {
-            Memory::Device => {
+            PlainMemory::Device => {
                 self.peers.of(owner.handle()).iter().map(|peer| peer.context).collect()
             }
             _ => self.session.contexts.handles_besides(owner.handle()),
@@ -41,7 +41,7 @@ impl Pooling {
 
     /// Waits as the driver's free does. `None` if a capture is open.
     #[inline]
-    pub(super) fn wait_for_users(&self, owner: &Owner) -> Option<Status> {
+    pub(super) fn wait_for_users(&self, owner: &ArenaOwner) -> Option<Status> {
         self.unless_capturing(|| {
             for context in self.other_users(owner) {
                 calls::in_context(context, calls::synchronize);
@@ -55,7 +55,7 @@ impl Pooling {
 
 /// Has the driver free a block that is made for the purpose. Under an open capture only a real free waits, and only
 /// the driver knows whether this thread may free at all.
-pub fn free_decoy(owner: &Owner) -> Status {
+pub fn free_decoy(owner: &ArenaOwner) -> Status {
     let status = calls::in_context(owner.handle(), || {
         let decoy = calls::relaxed(|| calls::allocate(ALIGNMENT))?;
         let status = calls::free(decoy);
@@ -67,7 +67,7 @@ pub fn free_decoy(owner: &Owner) -> Status {
     status.flatten().unwrap_or(SUCCESS)
 }
 
-struct Event {
+struct FenceEvent {
     context: Handle,
     handle: Handle,
     /// The fence that it stands for, or 0.
@@ -77,14 +77,14 @@ struct Event {
 /// A fence is an event in each context that can reach the pool's memory.
 pub struct Fences {
     pooling: &'static Pooling,
-    owner: &'static Owner,
-    events: Vec<Event>,
+    owner: &'static ArenaOwner,
+    events: Vec<FenceEvent>,
     last: u64,
     watched: Option<u64>,
 }
 
 impl Fences {
-    pub fn new(pooling: &'static Pooling, owner: &'static Owner) -> Self {
+    pub fn new(pooling: &'static Pooling, owner: &'static ArenaOwner) -> Self {
         Self { pooling, owner, events: Vec::new(), last: 0, watched: None }
     }
 
@@ -107,7 +107,7 @@ impl Fences {
         let spare =
             self.events.iter().position(|event| event.context == context && event.fence == 0);
         if spare.is_none() {
-            self.events.push(Event {
+            self.events.push(FenceEvent {
                 context,
                 handle: calls::in_context(context, calls::create_event)??,
                 fence: 0,
@@ -120,7 +120,7 @@ impl Fences {
 
     pub fn passed(&mut self, fence: u64, wait: bool) -> bool {
         let mut events = self.events.iter_mut().filter(|event| event.fence == fence);
-        let check = |event: &mut Event| {
+        let check = |event: &mut FenceEvent| {
             // After any other failure the context runs no more work.
             let done = calls::event_status(event.handle, wait) != NOT_READY;
             done.then(|| event.fence = 0)

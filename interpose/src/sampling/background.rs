@@ -3,7 +3,7 @@
 use super::Sampler;
 use super::host::Host;
 use super::nvml::Nvml;
-use crate::session::{self, Session, lock};
+use crate::threads::{self, lock};
 use crate::trace::Trace;
 use gpumemtrace_capture::Op;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,34 +15,6 @@ const PERIOD: Duration = Duration::from_millis(250);
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const NOTABLE_HOST_CHANGE: u64 = 16 << 20;
 const LONGEST_WAIT: Duration = Duration::from_millis(500);
-
-pub fn start(session: &'static Session, trace: &'static Trace) {
-    let sampler = &session.sampler;
-    let host = Host::new();
-    let first = host.sample();
-    trace.note(0, first);
-    // Loaded here, since this thread may hold the loader's lock.
-    let nvml = Nvml::load();
-    let work = move || {
-        let ready = sampler.unless_paused(|| nvml.filter(|nvml| nvml.initialize()));
-        _ = sampler.nvml.set(ready);
-        let mut last = (first, Instant::now());
-        loop {
-            sleep(PERIOD);
-            session::exit_if_only_ours_run();
-            sampler.unless_paused(|| sampler.sample_cards(trace));
-            sampler.sample_soon();
-            let sample = host.sample();
-            if differs(sample, last.0) || last.1.elapsed() >= HEARTBEAT {
-                trace.note(0, sample);
-                last = (sample, Instant::now());
-            }
-        }
-    };
-    if session::spawn("gpumemtrace-smp", work).is_err() || nvml.is_none() {
-        _ = sampler.nvml.set(None);
-    }
-}
 
 fn differs(a: Op, b: Op) -> bool {
     let used = |sample| match sample {
@@ -60,6 +32,33 @@ fn wait_briefly_until(done: impl Fn() -> bool) {
 }
 
 impl Sampler {
+    pub fn start(&'static self, trace: &'static Trace) {
+        let host = Host::new();
+        let first = host.sample();
+        trace.note(0, first);
+        // Loaded here, since this thread may hold the loader's lock.
+        let nvml = Nvml::load();
+        let work = move || {
+            let ready = self.unless_paused(|| nvml.filter(|nvml| nvml.initialize()));
+            _ = self.nvml.set(ready);
+            let mut last = (first, Instant::now());
+            loop {
+                sleep(PERIOD);
+                threads::exit_if_only_ours_run();
+                self.unless_paused(|| self.sample_cards(trace));
+                self.sample_soon();
+                let sample = host.sample();
+                if differs(sample, last.0) || last.1.elapsed() >= HEARTBEAT {
+                    trace.note(0, sample);
+                    last = (sample, Instant::now());
+                }
+            }
+        };
+        if threads::spawn("gpumemtrace-smp", work).is_err() || nvml.is_none() {
+            _ = self.nvml.set(None);
+        }
+    }
+
     /// Keeps the thread out of NVML, whose locks a forked child would inherit held.
     pub fn pause(&self) {
         self.pauses.fetch_add(1, SeqCst);

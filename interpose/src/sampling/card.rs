@@ -1,19 +1,19 @@
 //! What we last saw of one card, and which of its processes is this one.
 
-use super::nvml::Gpu;
+use super::nvml::NvmlGpu;
 use crate::abi::Handle;
 use crate::trace::Trace;
 use gpumemtrace_capture::{Op, Whose};
 
 #[derive(Clone, Default, PartialEq)]
-pub struct Reading {
+pub struct CardReading {
     pub free: u64,
     pub total: u64,
     pub processes: Option<Vec<(u32, u64)>>,
 }
 
-impl Reading {
-    pub fn of(gpu: Gpu) -> Option<Self> {
+impl CardReading {
+    pub fn of(gpu: NvmlGpu) -> Option<Self> {
         let (free, total) = gpu.memory()?;
         Some(Self { free, total, processes: gpu.processes() })
     }
@@ -28,11 +28,11 @@ impl Reading {
 }
 
 #[derive(Default)]
-pub struct Card {
+pub struct SampledCard {
     pub ordinal: u8,
     pub uuid: String,
-    pub gpu: Option<Gpu>,
-    pub last: Reading,
+    pub gpu: Option<NvmlGpu>,
+    pub last: CardReading,
     /// The driver's own pools that the program has drawn from.
     pub memory_pools: Vec<Handle>,
     pub has_graph_memory: bool,
@@ -50,7 +50,7 @@ impl OwnPids {
     }
 
     /// Learns from the readings around a context's creation, and returns the bytes that it took.
-    pub fn context_cost(&mut self, before: &Reading, after: &Reading) -> i64 {
+    pub fn context_cost(&mut self, before: &CardReading, after: &CardReading) -> i64 {
         let appeared: Vec<u32> =
             after.pids().filter(|&pid| before.bytes_of(pid).is_none()).collect();
         if appeared.contains(&std::process::id()) {
@@ -81,9 +81,9 @@ impl OwnPids {
     }
 }
 
-impl Card {
-    pub fn record(&mut self, reading: Reading, own: &OwnPids, trace: &Trace) {
-        let Reading { free, total, ref processes } = reading;
+impl SampledCard {
+    pub fn record(&mut self, reading: CardReading, own: &OwnPids, trace: &Trace) {
+        let CardReading { free, total, ref processes } = reading;
         trace.note(
             self.ordinal,
             Op::DeviceSample { lists_processes: processes.is_some(), free, total },

@@ -6,19 +6,15 @@
 mod background;
 mod card;
 mod host;
-mod measure;
 mod nvml;
 
-pub use background::start;
-pub use measure::{measure, measure_context_creation};
-
 use crate::abi::Handle;
-use crate::call::Call;
 use crate::driver;
-use crate::session::lock;
-use card::{Card, OwnPids, Reading};
+use crate::threads::lock;
+use crate::trace::Trace;
+use card::{CardReading, OwnPids, SampledCard};
+use gpumemtrace_capture::Op;
 use gpumemtrace_capture::definition::Device;
-use gpumemtrace_capture::{ContextId, Op};
 use nvml::Nvml;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -28,7 +24,7 @@ use std::sync::{Mutex, OnceLock};
 pub struct Sampler {
     /// Set once NVML is initialised, or known to be absent.
     nvml: OnceLock<Option<Nvml>>,
-    cards: Mutex<Cards>,
+    cards: Mutex<SampledCards>,
     /// Asks the next hook to take the samples that need a context.
     due: AtomicBool,
     pauses: AtomicU32,
@@ -39,14 +35,18 @@ pub struct Sampler {
 }
 
 #[derive(Default)]
-struct Cards {
-    list: Vec<Card>,
+struct SampledCards {
+    list: Vec<SampledCard>,
     own: OwnPids,
 }
 
 impl Sampler {
     pub fn add_device(&self, device: &Device) {
-        let card = Card { ordinal: device.ordinal, uuid: device.uuid.clone(), ..Card::default() };
+        let card = SampledCard {
+            ordinal: device.ordinal,
+            uuid: device.uuid.clone(),
+            ..SampledCard::default()
+        };
         lock(&self.cards).list.push(card);
     }
 
@@ -75,9 +75,9 @@ impl Sampler {
     fn with_card<T>(
         &self,
         device: u8,
-        work: impl FnOnce(&mut Card, &mut OwnPids) -> T,
+        work: impl FnOnce(&mut SampledCard, &mut OwnPids) -> T,
     ) -> Option<T> {
-        let Cards { list, own } = &mut *lock(&self.cards);
+        let SampledCards { list, own } = &mut *lock(&self.cards);
         let card = list.iter_mut().find(|card| card.ordinal == device)?;
         if card.gpu.is_none() {
             card.gpu = self.nvml.get().copied().flatten().and_then(|nvml| nvml.gpu(&card.uuid));
@@ -86,8 +86,8 @@ impl Sampler {
     }
 
     /// NVML's view of a device. No lock is held meanwhile, as it can be slow.
-    fn read(&self, device: u8) -> Option<Reading> {
-        Reading::of(self.with_card(device, |card, _| card.gpu)??)
+    fn read(&self, device: u8) -> Option<CardReading> {
+        CardReading::of(self.with_card(device, |card, _| card.gpu)??)
     }
 
     /// Tells measurements under way that this thread takes or frees device memory.
@@ -97,53 +97,91 @@ impl Sampler {
             self.disturbances.fetch_add(1, SeqCst);
         }
     }
-}
 
-#[inline]
-pub fn sample_if_due(call: &mut Call) {
-    let due = &call.session.sampler.due;
-    if due.load(Relaxed) && can_query(call) && due.swap(false, Relaxed) {
-        sample(call, false);
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.due.load(Relaxed)
     }
-}
 
-/// Samples the call's device, whether or not anything has changed.
-pub fn sample_now(call: &mut Call) {
-    sample(call, true);
-}
+    /// True for only one of the threads that find a sample due.
+    pub fn take_due(&self) -> bool {
+        self.due.swap(false, Relaxed)
+    }
 
-fn can_query(call: &mut Call) -> bool {
-    !call.session.captures.any() && call.context().id != ContextId::NONE
-}
-
-#[cold]
-fn sample(call: &mut Call, forced: bool) {
-    let (sampler, device) = (&call.session.sampler, call.context().device);
-    let Some(trace) = call.session.trace else { return };
-    let can_query = can_query(call) && driver::current_device() == Some(device);
-    let from_nvml = forced.then(|| sampler.read(device)).flatten();
-    sampler.with_card(device, |card, own| {
-        let from_driver = || {
-            let (free, total) =
-                (can_query && (forced || card.gpu.is_none())).then(driver::memory_info)??;
-            Some(Reading { free, total, processes: None })
-        };
-        if let Some(reading) =
-            from_nvml.or_else(from_driver).filter(|new| forced || *new != card.last)
-        {
-            card.record(reading, own, trace);
-        }
-        let has_pools = card.has_graph_memory || !card.memory_pools.is_empty();
-        if can_query && (has_pools || card.last_pool_sample.is_some()) {
-            let reserved =
-                card.memory_pools.iter().filter_map(|&pool| driver::memory_pool_reserved(pool));
-            let graph =
-                card.has_graph_memory.then(|| driver::graph_memory_reserved(device)).flatten();
-            let sample =
-                Op::DriverPoolSample { stream_ordered: reserved.sum(), graph: graph.unwrap_or(0) };
-            if card.last_pool_sample.replace(sample) != Some(sample) || forced {
-                trace.note(device, sample);
+    /// Samples a device. `can_query` says that its context is current and no capture is open.
+    pub fn sample(&self, trace: &Trace, device: u8, can_query: bool, forced: bool) {
+        let from_nvml = forced.then(|| self.read(device)).flatten();
+        self.with_card(device, |card, own| {
+            let from_driver = || {
+                let (free, total) =
+                    (can_query && (forced || card.gpu.is_none())).then(driver::memory_info)??;
+                Some(CardReading { free, total, processes: None })
+            };
+            if let Some(reading) =
+                from_nvml.or_else(from_driver).filter(|new| forced || *new != card.last)
+            {
+                card.record(reading, own, trace);
             }
+            let has_pools = card.has_graph_memory || !card.memory_pools.is_empty();
+            if can_query && (has_pools || card.last_pool_sample.is_some()) {
+                let reserved =
+                    card.memory_pools.iter().filter_map(|&pool| driver::memory_pool_reserved(pool));
+                let graph =
+                    card.has_graph_memory.then(|| driver::graph_memory_reserved(device)).flatten();
+                let sample = Op::DriverPoolSample {
+                    stream_ordered: reserved.sum(),
+                    graph: graph.unwrap_or(0),
+                };
+                if card.last_pool_sample.replace(sample) != Some(sample) || forced {
+                    trace.note(device, sample);
+                }
+            }
+        });
+    }
+
+    /// The bytes that `work` takes on the current context's device, unless something disturbed it.
+    /// `work` says whether the driver can still be asked afterwards.
+    pub fn growth_during(&self, device: u8, work: impl FnOnce() -> bool) -> Option<i64> {
+        let own_pid =
+            self.with_card(device, |card, own| own.certain().filter(|_| card.is_shared()));
+        let used = || match own_pid.flatten() {
+            Some(pid) => self.read(device)?.bytes_of(pid),
+            None => driver::memory_info().map(|(free, total)| total.saturating_sub(free)),
+        };
+        self.undisturbed(|| {
+            let before = used();
+            let after = work().then(used)??;
+            Some(after as i64 - before? as i64)
+        })?
+    }
+
+    /// The bytes that a new context takes. Before there is one only NVML can say.
+    pub fn context_cost(
+        &self,
+        trace: &Trace,
+        device: u8,
+        create: impl FnOnce() -> bool,
+    ) -> Option<i64> {
+        self.wait_for_nvml();
+        let before = self.read(device);
+        if let Some(before) = before.clone() {
+            self.with_card(device, |card, own| card.record(before, own, trace));
         }
-    });
+        self.note_memory_change();
+        let created = create();
+        self.note_memory_change();
+        self.sample_soon();
+        let (before, after) = (before?, created.then(|| self.read(device))??);
+        self.with_card(device, |_, own| own.context_cost(&before, &after))
+    }
+
+    fn undisturbed<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        // Measurements that overlap disturb each other.
+        let alone = self.measuring.fetch_add(1, SeqCst) == 0;
+        let disturbances = self.disturbances.fetch_add((!alone).into(), SeqCst);
+        let result = work();
+        let quiet = self.disturbances.load(SeqCst) == disturbances;
+        self.measuring.fetch_sub(1, SeqCst);
+        quiet.then_some(result)
+    }
 }

@@ -32,7 +32,7 @@ pub struct Nvml {
 
 /// One card, as NVML knows it.
 #[derive(Clone, Copy)]
-pub struct Gpu {
+pub struct NvmlGpu {
     nvml: Nvml,
     handle: usize,
 }
@@ -67,15 +67,15 @@ impl Nvml {
         unsafe { (self.init)() == SUCCESS }
     }
 
-    pub fn gpu(self, uuid: &str) -> Option<Gpu> {
+    pub fn gpu(self, uuid: &str) -> Option<NvmlGpu> {
         let (uuid, mut handle) = (CString::new(uuid).ok()?, 0);
         // SAFETY: a C string, and a place for the handle.
         let status = unsafe { (self.by_uuid)(uuid.as_ptr(), &mut handle) };
-        (status == SUCCESS).then_some(Gpu { nvml: self, handle })
+        (status == SUCCESS).then_some(NvmlGpu { nvml: self, handle })
     }
 }
 
-impl Gpu {
+impl NvmlGpu {
     /// Free and total bytes. Like CUDA's, the total leaves out what the driver reserves.
     pub fn memory(self) -> Option<(u64, u64)> {
         const VERSION_2: u64 = 2 << 24 | 40;

@@ -1,8 +1,9 @@
 //! The stream captures that are open. While there is one, we avoid calls that could break it.
 
-use super::{Session, lock};
+use super::Session;
 use crate::abi::{Handle, LEGACY_STREAM};
 use crate::driver;
+use crate::threads::lock;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,23 +1,24 @@
 //! The live contexts and the devices in use. The driver reuses a context's handle, so each
 //! lifetime gets a number of its own.
 
-use super::{Session, ThreadState, lock};
+use super::{Session, ThreadState};
 use crate::abi::Handle;
 use crate::driver;
+use crate::threads::lock;
 use gpumemtrace_capture::{ContextId, Definition};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Context {
+pub struct LiveContext {
     pub id: ContextId,
     pub device: u8,
 }
 
-struct Known {
+struct KnownContext {
     handle: Handle,
-    context: Context,
+    context: LiveContext,
     primary: bool,
     /// A primary context keeps its handle and its references through a reset.
     alive: bool,
@@ -25,7 +26,7 @@ struct Known {
 }
 
 pub struct Contexts {
-    known: Mutex<Vec<Known>>,
+    known: Mutex<Vec<KnownContext>>,
     last_id: AtomicU32,
     /// Changes with `known`, which makes each thread look again.
     generation: AtomicU64,
@@ -48,7 +49,7 @@ impl Default for Contexts {
 pub(super) struct CurrentContext {
     handle: Handle,
     generation: u64,
-    pub context: Context,
+    pub context: LiveContext,
 }
 
 impl Contexts {
@@ -56,38 +57,38 @@ impl Contexts {
         self.device_count.load(Relaxed) > 1
     }
 
-    pub fn by_handle(&self, handle: Handle) -> Option<Context> {
+    pub fn by_handle(&self, handle: Handle) -> Option<LiveContext> {
         self.find(|known| known.handle == handle && known.alive).map(|(_, context)| context)
     }
 
-    pub fn primary(&self, device: u8) -> Option<(Handle, Context)> {
+    pub fn primary(&self, device: u8) -> Option<(Handle, LiveContext)> {
         self.find(|known| known.primary && known.context.device == device && known.alive)
     }
 
-    pub fn handle_of(&self, context: Context) -> Option<Handle> {
+    pub fn handle_of(&self, context: LiveContext) -> Option<Handle> {
         self.find(|known| known.context == context).map(|(handle, _)| handle)
     }
 
     /// The other live contexts that we saw created, and so will see end.
     pub fn handles_besides(&self, handle: Handle) -> Vec<Handle> {
-        let is_other = |known: &&Known| {
+        let is_other = |known: &&KnownContext| {
             known.alive && (known.primary || known.references > 0) && known.handle != handle
         };
         lock(&self.known).iter().filter(is_other).map(|known| known.handle).collect()
     }
 
-    fn find(&self, wanted: impl Fn(&Known) -> bool) -> Option<(Handle, Context)> {
+    fn find(&self, wanted: impl Fn(&KnownContext) -> bool) -> Option<(Handle, LiveContext)> {
         let known = lock(&self.known);
         known.iter().find(|known| wanted(known)).map(|known| (known.handle, known.context))
     }
 
     /// Starts a new lifetime of `handle`.
-    pub fn begin(&self, handle: Handle, device: u8, primary: bool) -> Context {
-        let context = Context { id: ContextId(self.last_id.fetch_add(1, Relaxed) + 1), device };
+    pub fn begin(&self, handle: Handle, device: u8, primary: bool) -> LiveContext {
+        let context = LiveContext { id: ContextId(self.last_id.fetch_add(1, Relaxed) + 1), device };
         let mut known = lock(&self.known);
         let earlier = known.iter().position(|known| known.handle == handle);
         let references = earlier.map_or(0, |index| known.swap_remove(index).references);
-        known.push(Known { handle, context, primary, alive: true, references });
+        known.push(KnownContext { handle, context, primary, alive: true, references });
         self.generation.fetch_add(1, Release);
         context
     }
@@ -112,7 +113,7 @@ impl Contexts {
         })
     }
 
-    pub fn end(&self, context: Context) {
+    pub fn end(&self, context: LiveContext) {
         let mut known = lock(&self.known);
         known
             .iter_mut()
@@ -126,7 +127,7 @@ impl Contexts {
 impl Session {
     /// The thread's current context, or [`ContextId::NONE`] on device 0.
     #[inline]
-    pub fn current_context(&self, thread: &mut ThreadState) -> Context {
+    pub fn current_context(&self, thread: &mut ThreadState) -> LiveContext {
         let handle = driver::current_context().unwrap_or(0);
         let generation = self.contexts.generation.load(Acquire);
         let cached = &mut thread.context;
@@ -139,12 +140,12 @@ impl Session {
     /// Green contexts, and any that were made through the driver's private tables, are first seen
     /// when they are current.
     #[cold]
-    fn identify(&self, handle: Handle) -> Context {
+    fn identify(&self, handle: Handle) -> LiveContext {
         let adopt = || {
             let device = driver::current_device()?;
             let primary = self.contexts.find(|known| known.handle == handle).is_some();
             if primary && driver::primary_context_is_active(device) == Some(false) {
-                return Some(Context { id: ContextId::NONE, device });
+                return Some(LiveContext { id: ContextId::NONE, device });
             }
             self.define_device(device);
             Some(self.contexts.begin(handle, device, primary))

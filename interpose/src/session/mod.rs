@@ -3,31 +3,33 @@
 //! A session is never dropped. A forked child abandons its parent's, with any locks in it, and
 //! starts its own if it uses CUDA.
 
-mod background;
 mod captures;
 mod contexts;
-mod lifecycle;
+mod first_uses;
 mod thread;
 
-pub use background::{exit_if_only_ours_run, spawn};
-pub use contexts::Context;
-pub use lifecycle::{abandon, current, current_or_start, start_after};
-pub use thread::{Guard, ThreadState};
+pub use contexts::LiveContext;
+pub use thread::ThreadState;
 
-use crate::hooks::code::FirstUses;
 use crate::prefetch::Prefetcher;
 use crate::sampling::Sampler;
-use crate::settings::Settings;
+use crate::settings::RecordingSettings;
 use crate::trace::Trace;
 use crate::warn;
 use captures::Captures;
 use contexts::Contexts;
+use first_uses::FirstUses;
+use gpumemtrace_capture::Definition;
 use gpumemtrace_stacks::Stacks;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::SeqCst;
+
+static SESSION: AtomicPtr<Session> = AtomicPtr::new(null_mut());
 
 pub struct Session {
-    pid: u32,
+    pub pid: u32,
     /// `None` if recording is off, or the trace could not be created.
     pub trace: Option<&'static Trace>,
     pub stacks: Stacks,
@@ -39,8 +41,8 @@ pub struct Session {
 }
 
 impl Session {
-    fn new(starting_folder: &Path) -> Self {
-        let settings = Settings::from_environment();
+    pub fn new(starting_folder: &Path) -> Self {
+        let settings = RecordingSettings::from_environment();
         let create = || {
             let folder = starting_folder.join(&settings.output);
             let trace = Trace::create(&folder, settings.max_size);
@@ -64,9 +66,25 @@ impl Session {
             prefetcher: Prefetcher::from_environment(),
         }
     }
+
+    /// Tells the user, and the reader of the report.
+    pub fn notice(&self, text: &str) {
+        warn(text);
+        if let Some(trace) = self.trace {
+            trace.define(&Definition::Notice(text.to_owned()));
+        }
+    }
 }
 
-/// A panic has stopped the recording already, so what it left behind does no harm.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+#[inline]
+pub fn current() -> Option<&'static Session> {
+    // SAFETY: a stored session is never freed.
+    unsafe { SESSION.load(SeqCst).as_ref() }
+}
+
+/// Makes `session` the current one, and returns the one that was.
+pub fn replace(session: Option<&'static Session>) -> Option<&'static Session> {
+    let new = session.map_or(null_mut(), |session| std::ptr::from_ref(session).cast_mut());
+    // SAFETY: a stored session is never freed.
+    unsafe { SESSION.swap(new, SeqCst).as_ref() }
 }

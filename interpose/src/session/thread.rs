@@ -1,15 +1,14 @@
-//! Each thread's own state, and the guard against re-entry.
+//! Each thread's own state.
 
 use super::Session;
-use super::contexts::{Context, CurrentContext};
+use super::contexts::{CurrentContext, LiveContext};
 use crate::abi::Handle;
+use crate::threads::Guard;
 use crate::trace::Trace;
 use gpumemtrace_capture::definition::Thread;
 use gpumemtrace_capture::{Definition, StackId, ThreadId};
 use gpumemtrace_stacks::ThreadStacks;
-use std::cell::Cell;
 use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
@@ -34,7 +33,7 @@ impl ThreadState {
     }
 
     /// The context that was current when a hook last asked.
-    pub fn last_context(&self) -> Context {
+    pub fn last_context(&self) -> LiveContext {
         self.context.context
     }
 
@@ -61,37 +60,12 @@ impl ThreadState {
     }
 }
 
-struct Local {
-    busy: Cell<bool>,
-    state: Cell<*mut ThreadState>,
-}
-
-thread_local! {
-    // It has no destructor, so it still works in the destructors of others.
-    static LOCAL: Local = const { Local { busy: Cell::new(false), state: Cell::new(null_mut()) } };
-}
-
-/// Marks this thread as inside a hook. A thread has at most one.
-pub struct Guard(&'static Local);
-
 impl Guard {
-    #[inline]
-    pub fn enter() -> Option<Self> {
-        // SAFETY: it lives as long as the thread, which a guard cannot leave: `Local` is not `Sync`.
-        let local = unsafe { &*LOCAL.with(std::ptr::from_ref) };
-        (!local.busy.replace(true)).then(|| Self(local))
-    }
-
-    #[inline]
-    pub fn is_held() -> bool {
-        LOCAL.with(|local| local.busy.get())
-    }
-
     #[inline]
     pub fn thread_state(&mut self, session: &'static Session) -> &mut ThreadState {
         // SAFETY: the pointer is null or this thread's own box, and the guard makes this the only
         // reference to it.
-        match unsafe { self.0.state.get().as_mut() } {
+        match unsafe { self.state().get().cast::<ThreadState>().as_mut() } {
             Some(state) if std::ptr::eq(state.session, session) => state,
             // After a fork, the state belongs to the parent's session and is abandoned with it.
             _ => self.new_state(session),
@@ -109,7 +83,7 @@ impl Guard {
             context,
             memory_pool,
         }));
-        self.0.state.set(state);
+        self.state().set(state.cast());
         // SAFETY: the key is valid, and the box lives until `drop_state` gets it at thread exit.
         unsafe {
             if let Some(key) = exit_key() {
@@ -120,19 +94,12 @@ impl Guard {
     }
 }
 
-impl Drop for Guard {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.busy.set(false);
-    }
-}
-
 fn exit_key() -> Option<libc::pthread_key_t> {
     const UNSET: u64 = u64::MAX;
     static KEY: AtomicU64 = AtomicU64::new(UNSET);
 
     unsafe extern "C" fn drop_state(state: *mut c_void) {
-        LOCAL.with(|local| local.state.set(null_mut()));
+        Guard::forget_state();
         // SAFETY: the key's value is the box from `new_state`, and nothing refers to it any more.
         drop(unsafe { Box::from_raw(state.cast::<ThreadState>()) });
     }

@@ -1,10 +1,69 @@
-//! Our background threads, which must not keep a finished program alive.
+//! Locks, the guard against re-entry, and our background threads.
 
-use super::Guard;
 use gpumemtrace_capture::identity::threads_after_main;
+use std::cell::Cell;
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Takes a lock. A panic has stopped the recording already, so what it left behind does no harm.
+///
+/// A thread that holds one of these may take only those after it:
+///
+/// 1. `Contexts::primary_change`
+/// 2. the pool's `upkeep`, `Arenas::adding`, `BlockMarks`, and then one pool's heap
+/// 3. any one of the rest, none of which is held while another is taken
+///
+/// A framework may hold its allocator's lock and the GIL around all of them, so we take neither.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct ThreadSlot {
+    busy: Cell<bool>,
+    state: Cell<*mut c_void>,
+}
+
+thread_local! {
+    // It has no destructor, so it still works in the destructors of others.
+    static LOCAL: ThreadSlot = const { ThreadSlot { busy: Cell::new(false), state: Cell::new(null_mut()) } };
+}
+
+/// Marks this thread as inside a hook. A thread has at most one.
+pub struct Guard(&'static ThreadSlot);
+
+impl Guard {
+    #[inline]
+    pub fn enter() -> Option<Self> {
+        // SAFETY: it lives as long as the thread, which a guard cannot leave: `ThreadSlot` is not `Sync`.
+        let local = unsafe { &*LOCAL.with(std::ptr::from_ref) };
+        (!local.busy.replace(true)).then(|| Self(local))
+    }
+
+    #[inline]
+    pub fn is_held() -> bool {
+        LOCAL.with(|local| local.busy.get())
+    }
+
+    /// Where the session keeps this thread's state, so that a hook finds both in one look-up.
+    #[inline]
+    pub fn state(&self) -> &Cell<*mut c_void> {
+        &self.0.state
+    }
+
+    pub fn forget_state() {
+        LOCAL.with(|local| local.state.set(null_mut()));
+    }
+}
+
+impl Drop for Guard {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.busy.set(false);
+    }
+}
 
 /// A thread counts itself, so this is never more than the kernel's count of them.
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
@@ -34,7 +93,7 @@ pub fn spawn(
     }
 }
 
-pub(super) fn forget_after_fork() {
+pub fn forget_after_fork() {
     RUNNING.store(0, SeqCst);
     EXITING.store(false, SeqCst);
 }

@@ -3,13 +3,11 @@
 //! One name stands for several functions with different signatures. The address that the driver
 //! returned says which it is; the requested version decides only where the address does not.
 
-use super::{base_name, gaps, looks_like_memory_call};
-use crate::abi::{Arg, SUCCESS, Status};
-use crate::driver;
-use crate::entry::Entry;
+use crate::abi::{SUCCESS, Status};
+use crate::arguments::{Arg, ArgText};
+use crate::entry::EntryPoint;
 use crate::loader::Address;
-use crate::table::ENTRIES;
-use std::ffi::{CStr, c_char};
+use crate::{driver, gaps};
 
 /// A later version may select signatures that the table does not have.
 const NEWEST_KNOWN_VERSION: i32 = 13000;
@@ -17,20 +15,17 @@ const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 
 /// Replaces the function in `out` with its hook.
 pub fn substitute(
+    entries: &[EntryPoint],
     status: Status,
-    name: *const c_char,
+    name: ArgText,
     out: Arg<usize>,
     version: i32,
     flags: u64,
 ) -> Status {
     let found = if status == SUCCESS { out.get() as Address } else { std::ptr::null_mut() };
-    if found.is_null() || name.is_null() {
-        return status;
-    }
-    // SAFETY: the driver has just read this C string.
-    let name = unsafe { CStr::from_ptr(name) };
+    let Some(name) = (!found.is_null()).then(|| name.get()).flatten() else { return status };
     let base = base_name(name.to_bytes());
-    let variants = ENTRIES.iter().filter(|entry| base_name(entry.name.to_bytes()) == base);
+    let variants = entries.iter().filter(|entry| base_name(entry.name.to_bytes()) == base);
     let hooked = variants.clone().next().is_some();
     // A driver whose own references bind to our exports hands out a hook already.
     if !(hooked || looks_like_memory_call(base)) || variants.clone().any(|v| v.is_ours(found)) {
@@ -42,7 +37,7 @@ pub fn substitute(
         .clone()
         .filter(|entry| entry.since <= version && (per_thread || !entry.per_thread))
         .max_by_key(|entry| (entry.since, entry.per_thread));
-    let is_found = |entry: &&Entry| driver::symbol(entry.name) == found;
+    let is_found = |entry: &&EntryPoint| driver::symbol(entry.name) == found;
     let entry = by_version
         .into_iter()
         .chain(variants)
@@ -51,4 +46,14 @@ pub fn substitute(
     let hook = entry.and_then(|entry| entry.stand_in_for(found));
     out.set(hook.unwrap_or_else(|| gaps::pass_through(name, Some(version), found)) as usize);
     status
+}
+
+/// The name that the resolver knows a function by: `cuMemcpyHtoD` for `cuMemcpyHtoD_v2_ptds`.
+pub fn base_name(name: &[u8]) -> &[u8] {
+    name.split(|&byte| byte == b'_').next().unwrap_or(name)
+}
+
+/// Whether a function that the table lacks is one that takes, frees or moves memory.
+pub fn looks_like_memory_call(name: &[u8]) -> bool {
+    ["cuMemAlloc", "cuMemFree", "cuMemcpy"].iter().any(|prefix| name.starts_with(prefix.as_bytes()))
 }

@@ -1,20 +1,20 @@
 //! When a session starts and ends: load, first use, fork and exit.
 
-use super::{Guard, Session};
-use crate::abi::{DEINITIALIZED, NOT_INITIALIZED, SUCCESS, Status};
+use crate::abi::{DEINITIALIZED, NOT_INITIALIZED, SUCCESS};
 use crate::loader::{self, Address, Cached};
-use crate::lookup::gaps;
-use crate::{driver, pooling, sampling, warn};
+use crate::session::{self, Session, current};
+use crate::table::ENTRIES;
+use crate::threads::{self, Guard};
+use crate::{driver, gaps, layers, pooling, warn};
 use gpumemtrace_capture::Definition;
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Duration;
 
-static SESSION: AtomicPtr<Session> = AtomicPtr::new(null_mut());
 static PHASE: AtomicU8 = AtomicU8::new(UNSTARTED);
 const UNSTARTED: u8 = 0;
 const STARTING: u8 = 1;
@@ -26,12 +26,6 @@ static STARTING_FOLDER: OnceLock<PathBuf> = OnceLock::new();
 static SEEN_CUDA: AtomicBool = AtomicBool::new(false);
 static NEXT_EXIT: Cached = Cached::new();
 
-#[inline]
-pub fn current() -> Option<&'static Session> {
-    // SAFETY: a stored session is never freed.
-    unsafe { SESSION.load(SeqCst).as_ref() }
-}
-
 /// The session, which starts now if the driver is usable. It is not in a forked worker that only
 /// runs its parent's destructors. The caller holds the [`Guard`].
 #[inline]
@@ -42,20 +36,10 @@ pub fn current_or_start() -> Option<&'static Session> {
     })
 }
 
-/// Starts the session if `cuInit` succeeded.
-pub fn start_after(status: Status) -> Status {
-    if status == SUCCESS {
-        crate::call::with_call(crate::table::Api::None, &|| status, |_| ());
-    }
-    status
-}
-
 /// Lets every later call pass through, after a fault of ours.
 pub fn abandon() {
     PHASE.store(STARTED, SeqCst);
-    // SAFETY: a stored session is never freed.
-    let session = unsafe { SESSION.swap(null_mut(), SeqCst).as_ref() };
-    if let Some(trace) = session.and_then(|session| session.trace) {
+    if let Some(trace) = session::replace(None).and_then(|session| session.trace) {
         trace.stop_early("recording stopped early, on a fault in gpumemtrace");
     }
 }
@@ -76,13 +60,17 @@ fn start() -> Option<&'static Session> {
     }
     let folder = STARTING_FOLDER.get().cloned().unwrap_or_default();
     let session: &'static Session = Box::leak(Box::new(Session::new(&folder)));
-    pooling::start(session);
-    SESSION.store(std::ptr::from_ref(session).cast_mut(), SeqCst);
+    if let Some(trace) = session.trace {
+        let apis = ENTRIES.iter().map(|entry| entry.name.to_string_lossy().into_owned());
+        trace.define(&Definition::Apis([String::new()].into_iter().chain(apis).collect()));
+    }
+    layers::install([pooling::start(session)].into_iter().flatten().collect());
+    session::replace(Some(session));
     PHASE.store(STARTED, SeqCst);
     if let Some(trace) = session.trace {
         gaps::all().for_each(|gap| _ = trace.define(&Definition::CoverageGap(gap.to_owned())));
         crate::phases::record_early(session);
-        sampling::start(session, trace);
+        session.sampler.start(trace);
         crate::counters::start(trace);
     }
     Some(session)
@@ -125,16 +113,16 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
-    SESSION.store(null_mut(), Relaxed);
+    session::replace(None);
     PHASE.store(UNSTARTED, Relaxed);
-    super::background::forget_after_fork();
-    pooling::abandon_after_fork();
+    threads::forget_after_fork();
+    layers::abandon_after_fork();
 }
 
 /// NVML must not be in use when its destructors run.
 extern "C" fn before_destructors() {
     own_session().inspect(|session| session.sampler.pause());
-    own_session().and(pooling::active()).inspect(|pooling| pooling.before_exit());
+    own_session().inspect(|_| layers::installed().iter().for_each(|layer| layer.before_exit()));
 }
 
 extern "C" fn after_destructors(status: c_int, _: Address) {

@@ -3,15 +3,10 @@
 //! Nothing says where a page is. But the host takes a page fault for each piece that it pulls back,
 //! so a range is sent again only after enough faults to have moved a good part of it.
 
-mod arguments;
-
-pub use arguments::Arguments;
-
 use crate::abi::{Handle, SUCCESS};
-use crate::call::Call;
-use crate::session::lock;
-use crate::{driver, settings, warn};
-use gpumemtrace_capture::{Definition, Op};
+use crate::arguments::KernelLaunch;
+use crate::threads::lock;
+use crate::{driver, settings};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -32,17 +27,17 @@ pub struct Prefetcher {
     /// Whether `ranges` has any, so that other programs' launches take no lock.
     any: AtomicBool,
     /// The ranges that are ours to move, by address.
-    ranges: Mutex<BTreeMap<u64, Range>>,
+    ranges: Mutex<BTreeMap<u64, ManagedRange>>,
     said_memory_is_short: AtomicBool,
 }
 
-struct Range {
+struct ManagedRange {
     size: u64,
-    last_use: Option<Use>,
+    last_use: Option<RangeUse>,
 }
 
 #[derive(Clone, Copy)]
-struct Use {
+struct RangeUse {
     device: u8,
     time: Instant,
     host_faults: u64,
@@ -63,7 +58,7 @@ impl Prefetcher {
         self.leave_alone(address, size);
         if self.enabled.load(Relaxed) && size >= SMALLEST_RANGE {
             let mut ranges = lock(&self.ranges);
-            ranges.insert(address, Range { size, last_use: None });
+            ranges.insert(address, ManagedRange { size, last_use: None });
             self.any.store(true, Relaxed);
         }
     }
@@ -84,33 +79,39 @@ impl Prefetcher {
     }
 
     #[inline]
-    pub fn before_launch(&self, call: &mut Call, kernel: Handle, arguments: Arguments) {
-        if self.any.load(Relaxed) && kernel != 0 && !call.session.captures.any() {
-            self.prefetch_arguments(call, kernel, arguments);
-        }
+    pub fn has_ranges(&self) -> bool {
+        self.any.load(Relaxed)
     }
 
-    fn prefetch_arguments(&self, call: &mut Call, kernel: Handle, arguments: Arguments) {
-        let Some(words) = arguments.words(kernel) else {
-            return self.give_up(call, "it needs a driver for CUDA 12.4 or later");
+    /// Sends the ranges that a launch takes, and tells `sent` of each. Returns what the user is to be told.
+    pub fn before_launch(
+        &self,
+        launch: KernelLaunch,
+        (device, stream): (u8, Handle),
+        mut sent: impl FnMut(u64, u64),
+    ) -> Option<String> {
+        const INVALID_DEVICE: i32 = 101;
+        let Some(words) = launch.words() else {
+            return self.give_up("it needs a driver for CUDA 12.4 or later");
         };
-        let device = call.context().device;
+        let mut skipped = false;
         for (address, size) in self.take_due(&words, device) {
-            if !self.has_room(call, size) {
+            if !has_room(size) {
+                skipped = true;
                 continue;
             }
-            const INVALID_DEVICE: i32 = 101;
-            match driver::prefetch(address, size, device, call.recorded_stream()) {
-                Some(SUCCESS) => {
-                    _ = call.record(Op::Prefetch { address, size, target: device.into() })
-                }
+            match driver::prefetch(address, size, device, stream) {
+                Some(SUCCESS) => sent(address, size),
                 None | Some(INVALID_DEVICE) => {
-                    return self.give_up(call, "this GPU or system cannot prefetch managed memory");
+                    return self.give_up("this GPU or system cannot prefetch managed memory");
                 }
                 // The range went with its context.
                 Some(_) => self.leave_alone(address, size),
             }
         }
+        (skipped && !self.said_memory_is_short.swap(true, Relaxed)).then(|| {
+            "GPUMEMTRACE_MANAGED=prefetch skips ranges that the card has no room for".to_owned()
+        })
     }
 
     /// The ranges that the words point into and that are likely to be on the host.
@@ -126,38 +127,27 @@ impl Prefetcher {
                 Some(last) if time.saturating_duration_since(last.time) < SHORTEST_PAUSE => {}
                 last => {
                     let host_faults = *faults.get_or_insert_with(host_faults);
-                    let since = |last: Use| host_faults.saturating_sub(last.host_faults);
+                    let since = |last: RangeUse| host_faults.saturating_sub(last.host_faults);
                     if last.is_none_or(|last| since(last) > range.size / BYTES_PER_FAULT) {
                         due.push((start, range.size));
                     }
-                    range.last_use = Some(Use { device, time, host_faults });
+                    range.last_use = Some(RangeUse { device, time, host_faults });
                 }
             }
         }
         due
     }
 
-    fn has_room(&self, call: &Call, size: u64) -> bool {
-        let fits =
-            |(free, total): (u64, u64)| size.saturating_add(total / HEADROOM_DIVISOR) <= free;
-        let has_room = driver::memory_info().is_none_or(fits);
-        if !has_room && !self.said_memory_is_short.swap(true, Relaxed) {
-            say(call, "GPUMEMTRACE_MANAGED=prefetch skips ranges that the card has no room for");
-        }
-        has_room
-    }
-
-    fn give_up(&self, call: &Call, reason: &str) {
-        if self.enabled.swap(false, Relaxed) {
-            say(call, &format!("GPUMEMTRACE_MANAGED=prefetch does nothing: {reason}"));
-        }
+    fn give_up(&self, reason: &str) -> Option<String> {
+        let was_enabled = self.enabled.swap(false, Relaxed);
         self.leave_alone(0, u64::MAX);
+        was_enabled.then(|| format!("GPUMEMTRACE_MANAGED=prefetch does nothing: {reason}"))
     }
 }
 
-fn say(call: &Call, message: &str) {
-    warn(message);
-    call.session.trace.inspect(|trace| _ = trace.define(&Definition::Notice(message.to_owned())));
+fn has_room(size: u64) -> bool {
+    let fits = |(free, total): (u64, u64)| size.saturating_add(total / HEADROOM_DIVISOR) <= free;
+    driver::memory_info().is_none_or(fits)
 }
 
 /// The page faults of all this process's threads so far.

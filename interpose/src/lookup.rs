@@ -3,10 +3,10 @@
 //! glibc takes the scope of `RTLD_NEXT` and `RTLD_DEFAULT` from the return address. So unless a
 //! look-up is ours to answer, we jump to the real function and leave the caller's frame as it is.
 
-use super::{base_name, gaps, looks_like_memory_call};
 use crate::loader::{self, Address};
+use crate::resolver::{base_name, looks_like_memory_call};
 use crate::table::ENTRIES;
-use crate::{driver, entry::Entry, phases};
+use crate::{driver, entry::EntryPoint, gaps, phases};
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_char};
 
@@ -96,7 +96,7 @@ unsafe extern "C" fn answer(handle: Address, name: *const c_char) -> Address {
     }
 }
 
-fn entry_named(name: &CStr) -> Option<&'static Entry> {
+fn entry_named(name: &CStr) -> Option<&'static EntryPoint> {
     ENTRIES.iter().find(|entry| entry.name == name)
 }
 

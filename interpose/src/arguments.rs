@@ -1,0 +1,206 @@
+//! The pointers among a call's arguments.
+//!
+//! Each is tied to its extent where the table takes it from the program, so nothing that safe code
+//! does with one can reach out of bounds.
+
+use crate::abi::{Handle, Status};
+use crate::driver::{self, call_driver};
+use std::ffi::{CStr, c_char};
+
+/// A pointer that the program passed to the driver. Only a hook's parameter list makes one, so
+/// CUDA's contract vouches for it: it is null, or valid for as long as the call lasts.
+#[repr(transparent)]
+pub struct Arg<T>(*mut T);
+
+impl<T> Clone for Arg<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Arg<T> {}
+
+impl<T> Default for Arg<T> {
+    fn default() -> Self {
+        Self(std::ptr::null_mut())
+    }
+}
+
+impl<T: Default> Arg<T> {
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// The value, or zeroes for a null pointer, which the driver refuses.
+    pub fn get(self) -> T {
+        if self.0.is_null() {
+            return T::default();
+        }
+        // SAFETY: the pointer is valid by CUDA's contract, and every `T` here is plain numbers.
+        unsafe { self.0.read_unaligned() }
+    }
+
+    /// Replaces a result that the driver has written.
+    pub fn set(self, value: T) {
+        if !self.0.is_null() {
+            // SAFETY: the program passed this pointer for the driver to write a `T` through.
+            unsafe { self.0.write_unaligned(value) };
+        }
+    }
+}
+
+/// An array that the program passed to the driver, with its length.
+#[derive(Clone, Copy)]
+pub struct ArgList<T> {
+    start: *const T,
+    length: usize,
+}
+
+impl<T: Copy> ArgList<T> {
+    /// # Safety
+    /// `start` must be null, or point to `length` values that last as long as the list is used.
+    pub unsafe fn new(start: *const T, length: usize) -> Self {
+        Self { start, length: if start.is_null() { 0 } else { length } }
+    }
+
+    pub fn get(self, index: usize) -> Option<T> {
+        // SAFETY: the index is within the length that `new` was promised.
+        (index < self.length).then(|| unsafe { self.start.add(index).read_unaligned() })
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = T> {
+        (0..).map_while(move |index| self.get(index))
+    }
+}
+
+/// A C string that the program passed to the driver. Only a hook's parameter list makes one.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct ArgText(*const c_char);
+
+impl ArgText {
+    pub fn get(&self) -> Option<&CStr> {
+        // SAFETY: by CUDA's contract it is a C string for as long as the call lasts.
+        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) })
+    }
+}
+
+/// Where the driver writes one attribute of a pointer. Its width depends on the attribute.
+#[derive(Clone, Copy)]
+pub struct AttributeOut {
+    pub attribute: u32,
+    result: *mut u8,
+}
+
+impl AttributeOut {
+    pub const CONTEXT: u32 = 1;
+    pub const BUFFER_ID: u32 = 7;
+    pub const RANGE_START: u32 = 11;
+    pub const RANGE_SIZE: u32 = 12;
+    pub const MAPPING_SIZE: u32 = 18;
+    pub const MAPPING_START: u32 = 19;
+
+    /// Replaces the driver's answer, for the attributes named above.
+    pub fn set(self, value: u64) {
+        match self.attribute {
+            Self::CONTEXT
+            | Self::BUFFER_ID
+            | Self::RANGE_START
+            | Self::RANGE_SIZE
+            | Self::MAPPING_SIZE
+            | Self::MAPPING_START => Arg(self.result.cast()).set(value),
+            _ => {}
+        }
+    }
+}
+
+/// The attributes that a pointer query asks for, and where their values go.
+#[derive(Clone, Copy)]
+pub struct AttributeQuery {
+    attributes: ArgList<u32>,
+    results: ArgList<*mut u8>,
+}
+
+impl AttributeQuery {
+    /// # Safety
+    /// The arguments must be those of `cuPointerGetAttributes`, and the query must not outlive them.
+    pub unsafe fn new(count: u32, attributes: *const u32, results: *const *mut u8) -> Self {
+        let count = count as usize;
+        // SAFETY: by CUDA's contract both arrays have `count` elements.
+        let (attributes, results) =
+            unsafe { (ArgList::new(attributes, count), ArgList::new(results, count)) };
+        Self { attributes, results }
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = AttributeOut> {
+        let pairs = self.attributes.iter().zip(self.results.iter());
+        pairs.map(|(attribute, result)| AttributeOut { attribute, result })
+    }
+
+    /// Has the driver answer as for an address that it does not know.
+    pub fn answer_as_unknown(self) -> Option<Status> {
+        const NEVER_MAPPED: u64 = 512;
+        let Self { attributes, results } = self;
+        call_driver!(c"cuPointerGetAttributes"(
+            attributes.length.min(results.length) as u32 => u32, attributes.start => *const u32,
+            results.start => *const *mut u8, NEVER_MAPPED => u64
+        ))
+    }
+}
+
+/// A kernel, and the two ways in which its launch can pass arguments. One of them is null.
+#[derive(Clone, Copy)]
+pub struct KernelLaunch {
+    kernel: Handle,
+    /// A pointer to each argument.
+    each: *const *const u64,
+    /// Keys and values, of which one is a buffer that holds all the arguments.
+    extra: *const usize,
+}
+
+impl KernelLaunch {
+    /// # Safety
+    /// The arguments must be those of one launch, and the value must not outlive that call.
+    pub unsafe fn new(kernel: Handle, each: *const *const u64, extra: *const usize) -> Self {
+        Self { kernel, each, extra }
+    }
+
+    pub fn kernel(self) -> Handle {
+        self.kernel
+    }
+
+    /// Every aligned word of every argument, so that pointers inside structures are found too.
+    /// `None` if the driver cannot describe kernels.
+    pub fn words(self) -> Option<Vec<u64>> {
+        let (parameters, buffer) = (driver::parameters(self.kernel)?, self.buffer());
+        // SAFETY: there is a pointer for each of the kernel's parameters.
+        let each = unsafe { ArgList::new(self.each, parameters.len()) };
+        let mut words = Vec::new();
+        for (index, (offset, size)) in parameters.into_iter().enumerate() {
+            if offset % 8 != 0 {
+                continue;
+            } else if let Some(buffer) = buffer {
+                words.extend((offset / 8..(offset + size) / 8).map_while(|word| buffer.get(word)));
+            } else if let Some(start) = each.get(index) {
+                // SAFETY: the driver copies `size` bytes from there.
+                words.extend(unsafe { ArgList::new(start, size / 8) }.iter());
+            }
+        }
+        Some(words)
+    }
+
+    fn buffer(self) -> Option<ArgList<u64>> {
+        const END: usize = 0;
+        const BUFFER_POINTER: usize = 1;
+        const BUFFER_SIZE: usize = 2;
+        // SAFETY: it is read in order, and no further than the key that ends it.
+        let extra = unsafe { ArgList::new(self.extra, usize::MAX) };
+        let value = |wanted| {
+            let mut keys = extra.iter().step_by(2).take_while(|&key| key != END);
+            extra.get(keys.position(|key| key == wanted)? * 2 + 1)
+        };
+        let size = Arg(value(BUFFER_SIZE)? as *mut usize).get();
+        // SAFETY: the program says that its buffer has that many bytes.
+        Some(unsafe { ArgList::new(value(BUFFER_POINTER)? as *const u64, size / 8) })
+    }
+}

@@ -1,0 +1,77 @@
+//! What a call asks of the driver, as far as any layer cares.
+
+use super::ByteRanges;
+use crate::abi::{Handle, IpcHandle, PlainMemory};
+use crate::arguments::{Arg, AttributeQuery};
+use crate::session::LiveContext;
+
+/// A stream is numbered as in a trace, whichever ABI variant was called.
+#[derive(Clone, Copy)]
+pub enum DriverRequest<'a> {
+    Allocate {
+        memory: PlainMemory,
+        out: Arg<u64>,
+        size: u64,
+    },
+    Free {
+        address: u64,
+    },
+    FreePinned {
+        address: u64,
+    },
+    FreeInStream {
+        address: u64,
+        stream: Handle,
+    },
+    RetainPhysical {
+        address: u64,
+    },
+    /// A copy or a fill.
+    Access(ByteRanges),
+    Advise {
+        address: u64,
+    },
+    AttachToStream {
+        address: u64,
+    },
+    FreeMemoryQuery {
+        free: Arg<u64>,
+    },
+    RangeQuery {
+        start: Arg<u64>,
+        size: Arg<u64>,
+        address: u64,
+    },
+    /// Unlike the plural form, the driver's `single` one fails on an address that it does not know.
+    AttributeQuery {
+        query: AttributeQuery,
+        address: u64,
+        single: bool,
+    },
+    /// The current context gains or loses access to the memory of `owner`.
+    PeerAccess {
+        owner: Handle,
+        allowed: bool,
+    },
+    Export {
+        out: Arg<IpcHandle>,
+        address: u64,
+    },
+    OpenShared {
+        out: Arg<u64>,
+        handle: IpcHandle,
+        flags: u32,
+    },
+    CloseShared {
+        address: u64,
+    },
+    /// The session knows of the capture already.
+    BeginCapture,
+    /// A call that takes effect even when it fails, and so cannot be tried again.
+    Unrepeatable,
+    /// May end a context. After a success, `ended` says which it did.
+    EndContext {
+        ended: &'a dyn Fn() -> Option<LiveContext>,
+    },
+    Other,
+}
