@@ -1,14 +1,13 @@
 //! The blocks that a framework's allocator cuts from its segments.
 
-use crate::abi::{OUT_OF_MEMORY, SUCCESS};
+use crate::abi::{Api, OUT_OF_MEMORY, SUCCESS};
 use crate::call::with_call;
 use crate::session;
-use crate::table::Api;
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space};
 
 #[inline]
 pub fn allocated(device: u8, address: u64, size: u64, flags: AllocFlags) {
-    with_call(Api::None, &|| SUCCESS, |call| {
+    with_call(Api::NONE, &|| SUCCESS, |call| {
         call.record_block(device, tensor(address, size, flags))
     });
 }
@@ -18,12 +17,12 @@ pub fn freed(device: u8, address: u64) {
     // A forked worker frees blocks that it inherited, and that is no use of CUDA.
     if session::current().is_some() {
         let op = Op::Free { space: Space::Tensor, address };
-        with_call(Api::None, &|| SUCCESS, |call| call.record_block(device, op));
+        with_call(Api::NONE, &|| SUCCESS, |call| call.record_block(device, op));
     }
 }
 
 pub fn refused(device: u8, size: u64, flags: AllocFlags) {
-    with_call(Api::None, &|| OUT_OF_MEMORY, |call| {
+    with_call(Api::NONE, &|| OUT_OF_MEMORY, |call| {
         call.run_untimed();
         call.set_device(device);
         call.record(tensor(0, size, flags))

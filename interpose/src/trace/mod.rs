@@ -5,8 +5,7 @@ mod drain;
 mod file;
 mod process;
 
-use crate::session;
-use crate::table::ENTRIES;
+use crate::threads;
 use clock::Clock;
 use file::TraceFile;
 use gpumemtrace_capture::format::Ending;
@@ -61,9 +60,7 @@ impl Trace {
             finished: AtomicBool::new(false),
         }));
         trace.define(&Definition::Process(Box::new(process)));
-        let apis = ENTRIES.iter().map(|entry| entry.name.to_string_lossy().into_owned());
-        trace.define(&Definition::Apis([String::new()].into_iter().chain(apis).collect()));
-        match session::spawn("gpumemtrace", move || drain::run(trace, file)) {
+        match threads::spawn("gpumemtrace", move || drain::run(trace, file)) {
             Ok(recorder) => _ = trace.recorder.set(recorder),
             Err(error) => crate::warn(format_args!("only the first events will be kept: {error}")),
         }

@@ -171,6 +171,35 @@ operations! {
     Mark = 35 {
         name: NameId as Number,
     },
+    /// The call before this made an object, for which the driver took `bytes`. It takes memory in
+    /// lumps, so most objects show none. `Overhead` has the same bytes.
+    ObjectCreate = 40 {
+        kind: DriverObject as Trait,
+        handle: u64 as Address,
+        bytes: i64 as Number,
+    },
+    /// More of a module's code was loaded.
+    ObjectGrow = 41 {
+        kind: DriverObject as Trait,
+        handle: u64 as Address,
+        bytes: i64 as Number,
+    },
+    /// `bytes` is negative where the driver gave memory back. The handle may be used again.
+    ObjectDestroy = 42 {
+        kind: DriverObject as Trait,
+        handle: u64 as Address,
+        bytes: i64 as Number,
+    },
+    /// The block that holds `address` was offered to other processes. `key` is a hash of its IPC handle.
+    Export = 43 {
+        address: u64 as Address,
+        key: u64 as Number,
+    },
+    /// The imported block at `address` is the one that another process exported with this key.
+    Import = 44 {
+        address: u64 as Address,
+        key: u64 as Number,
+    },
     /// Device memory that the driver took, or gave back, measured around one call.
     Overhead = 64 {
         cause: OverheadCause as Trait,
@@ -247,6 +276,11 @@ impl Op {
                 | Self::PhaseBegin { .. }
                 | Self::PhaseEnd { .. }
                 | Self::Mark { .. }
+                | Self::ObjectCreate { .. }
+                | Self::ObjectGrow { .. }
+                | Self::ObjectDestroy { .. }
+                | Self::Export { .. }
+                | Self::Import { .. }
                 | Self::Overhead { .. }
                 | Self::DeviceSample { .. }
                 | Self::ProcessSample { .. }

@@ -149,6 +149,15 @@ enumerations! {
         Graph = 5,
     }
 
+    /// What a program makes and destroys, and the driver takes memory for.
+    DriverObject {
+        /// A module or a library.
+        Module = 0,
+        Stream = 1,
+        /// An executable graph.
+        Graph = 2,
+    }
+
     /// A page fault in managed memory, or a migration.
     Paging {
         GpuRead = 0,
