@@ -102,7 +102,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
 
     super::python_startup::add_to(&mut command);
 
-    let (pid, status) = match supervise::wait_for(&mut command) {
+    let (pid, status) = match gpumemtrace_launch::run(&mut command) {
         Ok(ended) => ended,
         Err(error) => {
             warn(&format!("cannot run {}: {error}", program.display()));
@@ -123,7 +123,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     {
         warn(&format!("{error:#}"));
     }
-    Ok(supervise::end_like(status))
+    Ok(gpumemtrace_launch::end_like(status))
 }
 
 /// On standard error, so that the program's own output stays as it is.
