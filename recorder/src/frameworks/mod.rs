@@ -103,3 +103,13 @@ pub(crate) enum Work {
     Optimizer,
     BuildingModel,
 }
+
+/// What a framework makes a tensor for, where its stack tells more than its lifetime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BufferUse {
+    Weights,
+    /// Of this library.
+    Workspace(&'static str),
+    /// With the name that a report gives it.
+    Communication(&'static str),
+}

@@ -1,6 +1,6 @@
 //! PyTorch.
 
-use super::{Framework, PoolFacts, Work};
+use super::{BufferUse, Framework, PoolFacts, Work};
 
 pub(super) const PYTORCH: Framework = Framework {
     packages: "torch",
@@ -21,6 +21,7 @@ pub(super) const PYTORCH: Framework = Framework {
 };
 
 pub(crate) const NAME: &str = "PyTorch";
+pub(crate) const FORWARD: &str = "forward";
 pub(crate) const EXPANDABLE_SEGMENTS: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
 pub(crate) const SPLIT_LIMIT: &str = "max_split_size_mb";
 pub(crate) const NO_CACHING: &str = "PYTORCH_NO_CUDA_MEMORY_CACHING";
@@ -36,7 +37,7 @@ pub(crate) fn work(function: &str, file: &str) -> Option<Work> {
         "backward" | "_engine_run_backward" => Some(Work::Backward),
         "grad" if file.contains("torch/autograd/") => Some(Work::Backward),
         _ if function.starts_with("torch::autograd::Engine::") => Some(Work::Backward),
-        "forward" | "_call_impl" => Some(Work::Forward),
+        FORWARD | "_call_impl" => Some(Work::Forward),
         _ if function.ends_with("::forward") => Some(Work::Forward),
         _ if file.contains("torch/optim/") || function.starts_with("torch::optim::") => {
             Some(Work::Optimizer)
@@ -48,7 +49,7 @@ pub(crate) fn work(function: &str, file: &str) -> Option<Work> {
         "__init__" | "_apply" | "__deepcopy__" if file.contains("torch/nn/") => {
             Some(Work::BuildingModel)
         }
-        _ => file.contains("torch/serialization.py").then_some(Work::BuildingModel),
+        _ => loads_checkpoint(file).then_some(Work::BuildingModel),
     }
 }
 
@@ -57,12 +58,98 @@ pub(crate) fn starts_backward(innermost_function: &str) -> bool {
     innermost_function == "_make_grads"
 }
 
+/// What follows an autograd node's name in that of its method, and of its helper.
+pub(crate) const NODE_FUNCTIONS: [&str; 2] = ["::apply", "_apply_functional"];
+
 /// The autograd node that a native function runs, such as `AddmmBackward0`.
-pub(crate) fn autograd_node(function: &str) -> Option<&str> {
+pub(crate) fn autograd_node<'a>(function: &'a str, ending: &str) -> Option<&'a str> {
     let name = function.strip_prefix("torch::autograd::")?;
-    let name = name.strip_prefix("generated::").unwrap_or(name);
-    let (node, _) = name.split_once("::apply").or_else(|| name.split_once("_apply_functional"))?;
+    let (node, _) = name.strip_prefix("generated::").unwrap_or(name).split_once(ending)?;
     Some(node).filter(|node| !node.starts_with("Function<"))
+}
+
+/// Whether an operator gives this autograd node: `log_softmax` gives `LogSoftmaxBackward0`, and
+/// any that changes a view in place gives `CopySlices`.
+pub(crate) fn is_node_of(node: &str, operator: &str) -> bool {
+    let letters = |name: &str| name.replace('_', "").to_ascii_lowercase();
+    match node.rsplit_once("Backward") {
+        Some((name, _)) => letters(name) == letters(operator.trim_end_matches("_forward")),
+        None => node == "CopySlices" && operator.ends_with('_') && !operator.ends_with("resize_"),
+    }
+}
+
+/// The operator that a native function enters, without its overload: `mul` for
+/// `at::_ops::mul_Tensor::call`.
+pub(crate) fn operator(function: &str) -> Option<String> {
+    const OVERLOADS: &str = "dtype_layout dtype device other memory_format int dim low generator \
+                             self out start_step start vec padding input names";
+    let mut name = function.strip_prefix("at::_ops::")?.strip_suffix("::call")?;
+    let words = name.match_indices('_').map(|(at, _)| at).filter(|&at| at > 0);
+    let is_overload = |&at: &usize| name[at + 1..].starts_with(|it: char| it.is_ascii_uppercase());
+    name = &name[..words.into_iter().find(is_overload).unwrap_or(name.len())];
+    let stripped = |overload| name.strip_suffix(overload)?.strip_suffix('_');
+    Some(OVERLOADS.split_whitespace().find_map(stripped).unwrap_or(name).to_owned())
+}
+
+/// The operator that a Python frame stands for, where there are no native ones.
+pub(crate) fn python_operator<'a>(function: &'a str, file: &'a str) -> Option<&'a str> {
+    let is_compiled = file.contains("/torchinductor_") || file.contains("/torch_compile_cache/");
+    match file.rsplit_once("torch/nn/").map(|(_, rest)| rest) {
+        Some("functional.py") => Some(function),
+        Some(rest) if function.ends_with(FORWARD) => {
+            rest.strip_prefix("modules/")?.strip_suffix(".py")
+        }
+        _ => is_compiled.then_some("compiled code"),
+    }
+}
+
+/// Operators that bring data to the card or draw it there, and compute nothing from a model.
+pub(crate) fn brings_data(operator: &str) -> bool {
+    matches!(
+        operator,
+        "to" | "_to_copy"
+            | "rand"
+            | "randn"
+            | "randint"
+            | "randperm"
+            | "arange"
+            | "randn_like"
+            | "rand_like"
+    )
+}
+
+/// Operators with which an optimizer starts its state.
+pub(crate) fn makes_state(operator: &str) -> bool {
+    ["zeros", "full", "ones", "clone"].iter().any(|start| operator.starts_with(start))
+}
+
+pub(crate) fn loads_data(file: &str) -> bool {
+    file.contains("torch/utils/data/")
+}
+
+pub(crate) fn loads_checkpoint(file: &str) -> bool {
+    file.ends_with("torch/serialization.py")
+}
+
+/// What the tensors are for that FSDP and DDP make in a function.
+pub(crate) fn buffer_use(function: &str, file: &str) -> Option<BufferUse> {
+    let has = |words: &[&str]| words.iter().any(|word| function.contains(word));
+    if file.contains("torch/distributed/fsdp/") {
+        if has(&["all_gather", "unshard", "_use_low_precision_shard"]) {
+            return Some(BufferUse::Communication("FSDP's gathered weights"));
+        }
+        let shards = [
+            "_init_sharded_param",
+            "reset_sharded_param",
+            "flatten_tensors",
+            "_get_shard",
+            "_move_states_to_device",
+        ];
+        return has(&shards).then_some(BufferUse::Weights);
+    }
+    let makes_buckets =
+        file.ends_with("nn/parallel/distributed.py") && has(&["_ddp_init_helper", "_pre_forward"]);
+    makes_buckets.then_some(BufferUse::Communication("DDP's gradient buckets"))
 }
 
 pub(crate) fn empties_cache(function: &str) -> bool {

@@ -7,6 +7,7 @@ pub(crate) const REMOTE_CODE_FOLDER: &str = "/transformers_modules/";
 
 pub(crate) fn work(function: &str, file: &str) -> Option<Work> {
     let loads = matches!(function, "from_pretrained" | "_init_weights")
+        || file.ends_with("transformers/core_model_loading.py")
         || (function == "load_file" && file.contains("/safetensors/"));
     loads.then_some(Work::BuildingModel)
 }

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | memory over time | [`Model::timeline`], [`Model::timeline_of`], [`Model::layers`] |
 //! | one moment | [`Model::snapshot`], with its [`Card`] and [`DeviceMemory::fragmentation`] |
+//! | what the memory is | [`Model::anatomy`], [`Model::categories_at`], [`Model::modules_of`] |
 //! | events, and playing on | [`Model::cursor`] |
 //! | blocks by line or call path | [`Sites::group`], [`Sites::call_tree`], [`difference`] |
 //! | failures and iterations | [`Model::failures`], [`Model::steps`] |
@@ -15,6 +16,7 @@
 //! | physical GPUs | [`Job::gpus`] |
 
 mod allocators;
+mod anatomy;
 mod call_tree;
 mod calls;
 mod card;
@@ -37,6 +39,9 @@ pub use crate::index::gauges::HostSample;
 pub use crate::index::pool_use::PoolUse;
 pub use crate::index::progress::Progress;
 pub use crate::index::timeline::{Column, Span, Timeline};
+pub use anatomy::{
+    Anatomy, CalledModule, Categories, Category, ModulePath, ModuleShare, Operator, Place, Portion,
+};
 pub use call_tree::{CallNode, CallTree, TreeShape};
 pub use card::{Card, IdleCache, Share, overhead_names};
 pub use difference::{Change, difference, follow_edits};

@@ -8,7 +8,7 @@ mod role;
 mod summary;
 
 pub use frame::{Frame, FrameKind, Role};
-pub use summary::{Folded, backward_operator, blame, fold, package_line, runtime_call};
+pub use summary::{Folded, backward_operator, blame, fold, model_line, package_line, runtime_call};
 
 use binary::Binary;
 use gpumemtrace_capture::definition::Frame as Recorded;
@@ -22,6 +22,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub struct Symbols {
     dictionary: Arc<Dictionary>,
     names: Memo<NameId, Option<Arc<str>>>,
+    demangled: Memo<NameId, Option<Arc<str>>>,
     binaries: Memo<ModuleId, Option<Arc<Binary>>>,
     modules: Memo<ModuleId, (Arc<str>, Role)>,
     places: Memo<StackId, Option<u64>>,
@@ -35,6 +36,7 @@ impl Symbols {
         Self {
             dictionary,
             names: Memo::default(),
+            demangled: Memo::default(),
             binaries: Memo::default(),
             modules: Memo::default(),
             places: Memo::default(),
@@ -140,6 +142,18 @@ impl Symbols {
     pub fn python_stack(&self, id: StackId) -> Vec<Frame> {
         let frames = self.dictionary.stack(id).into_iter().filter(|&id| self.is_python(id));
         frames.filter_map(|id| self.frame(id).first().cloned()).collect()
+    }
+
+    /// The exported names of the native frames inside the innermost Python one, innermost first.
+    /// This opens no binary.
+    pub(crate) fn innermost_native_names(&self, id: StackId) -> impl Iterator<Item = Arc<str>> {
+        let native = self.dictionary.stack(id).into_iter().take_while(|&id| !self.is_python(id));
+        native.filter_map(|id| match self.dictionary.frame(id)? {
+            Recorded::Native(_, _, name) | Recorded::Source(name, ..) => {
+                self.demangled.get(name, || Some(demangle::readable(&self.name(name)?).into()))
+            }
+            _ => None,
+        })
     }
 
     /// One recorded frame is several where calls were inlined.

@@ -27,6 +27,17 @@ pub fn package_line(stack: &[Frame]) -> Option<&Frame> {
     below_user.find(|frame| role::is_installed_application(frame))
 }
 
+/// The innermost line that is no framework's: a package's, or else the user's. In a model made of
+/// PyTorch's own layers alone, that of the layer.
+pub fn model_line(stack: &[Frame]) -> Option<&Frame> {
+    let mut below_user = stack.iter().take_while(|frame| frame.role != Role::User);
+    let is_layer = |frame: &&Frame| frame.function.as_deref() == Some(torch::FORWARD);
+    let has_own_model = || stack.iter().filter(is_layer).any(|frame| frame.role == Role::User);
+    package_line(stack)
+        .or_else(|| below_user.find(is_layer).filter(|_| !has_own_model()))
+        .or_else(|| blame(stack))
+}
+
 /// The runtime function as the caller wrote it, such as `cudaMalloc`.
 pub fn runtime_call(stack: &[Frame]) -> Option<&str> {
     let runtime = stack.iter().take_while(|frame| frame.role == Role::CudaRuntime);
@@ -38,7 +49,10 @@ pub fn runtime_call(stack: &[Frame]) -> Option<&str> {
 
 /// The autograd node that was running, such as `AddmmBackward0`.
 pub fn backward_operator(stack: &[Frame]) -> Option<&str> {
-    stack.iter().find_map(|frame| torch::autograd_node(frame.function.as_deref()?))
+    let functions = || stack.iter().filter_map(|frame| frame.function.as_deref());
+    // The linker folds the helpers of like nodes into one, so a node's own method says more.
+    let nodes = |ending| functions().find_map(|function| torch::autograd_node(function, ending));
+    torch::NODE_FUNCTIONS.into_iter().find_map(nodes)
 }
 
 /// One line of a folded stack.

@@ -1,0 +1,172 @@
+//! What the memory in use at one moment is: by category, module and operator.
+
+mod category;
+mod lifetimes;
+mod modules;
+mod operator;
+
+pub use category::{Categories, Category};
+pub use modules::{CalledModule, ModulePath, ModuleShare};
+pub use operator::Operator;
+
+use super::site::by_stack;
+use super::{Model, Site};
+use crate::frameworks::BufferUse;
+use crate::symbols::{Frame, model_line};
+use gpumemtrace_capture::StackId;
+use gpumemtrace_capture::ledger::Block;
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::hash::Hash;
+use std::sync::Arc;
+
+const MOST_TENSORS: usize = 10;
+
+/// Each list has the largest first.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Anatomy {
+    /// Every category is there, and together they are all the memory in use.
+    pub categories: BTreeMap<Category, u64>,
+    /// The same memory, by category and place.
+    pub parts: Vec<Portion>,
+    /// What forward passes made. No byte is counted twice.
+    pub modules: Vec<(Place, u64)>,
+    pub operators: Vec<(String, u64)>,
+    pub largest: Vec<Block>,
+}
+
+/// The blocks of one category from one place.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Portion {
+    pub category: Category,
+    pub place: Place,
+    pub bytes: u64,
+    /// The largest first.
+    pub blocks: Vec<Block>,
+    /// The user's line that led to most of it.
+    pub site: Site,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Place {
+    /// Weights, gradients and optimizer state are not split.
+    Whole,
+    Module(ModuleShare),
+    /// The innermost line of the model, a package or the user, and the module that it is part of.
+    Line(Frame, Option<ModulePath>),
+    /// An autograd node, and the line of the forward pass that it is for.
+    Node(String, Option<Frame>),
+    /// A library's own memory.
+    Library(Arc<str>),
+    /// A framework's buffers, by what they are for.
+    Buffer(&'static str),
+    Unknown,
+}
+
+impl Model {
+    /// Of `blocks`, which are in use after `position` events.
+    pub fn anatomy<'a>(
+        &self,
+        blocks: impl IntoIterator<Item = &'a Block>,
+        position: u64,
+    ) -> Anatomy {
+        let categories = self.categories_at(position);
+        let mut blocks: Vec<Block> = blocks.into_iter().copied().collect();
+        blocks.sort_unstable_by_key(|block| (Reverse(block.size), block.serial));
+        let sorted: Vec<_> = blocks.iter().map(|block| (categories.of(block), block)).collect();
+        let is_state = |it: Category| {
+            matches!(it, Category::Weights | Category::Gradients | Category::Optimizer)
+        };
+        let of_passes =
+            sorted.iter().filter(|it| !is_state(it.0) && it.1.is_tensor()).map(|it| it.1);
+        let stacks: Vec<_> =
+            by_stack(of_passes).into_iter().map(|(key, sum)| (key.0, sum.0)).collect();
+        let shares = modules::assign(self, &stacks);
+
+        let mut places: FxHashMap<(StackId, bool), Place> = FxHashMap::default();
+        let mut groups: BTreeMap<(Category, Place), Vec<Block>> = BTreeMap::new();
+        for &(category, block) in &sorted {
+            let find = || self.place(block, shares.get(&block.stack), &categories);
+            let place = match is_state(category) {
+                true => Place::Whole,
+                false => {
+                    places.entry((block.stack, block.is_tensor())).or_insert_with(find).clone()
+                }
+            };
+            groups.entry((category, place)).or_default().push(*block);
+        }
+        let portion = |((category, place), blocks): ((Category, Place), Vec<Block>)| {
+            let bytes = crate::total(blocks.iter().map(|block| block.size));
+            Portion {
+                category,
+                place,
+                bytes,
+                site: self.sites.group(&blocks).swap_remove(0),
+                blocks,
+            }
+        };
+        let mut parts: Vec<Portion> = groups.into_iter().map(portion).collect();
+        parts.sort_by_key(|part| Reverse(part.bytes));
+
+        let in_model = parts.iter().filter(|it| {
+            matches!(it.place, Place::Module(_) | Place::Line(_, Some(_)))
+                || (matches!(it.place, Place::Line(..))
+                    && self.sites.purpose(it.site.stack) == super::Purpose::Forward)
+        });
+        let operator = |block: &Block| Some((self.operator(block.stack)?.name.clone(), block.size));
+        let empty = Category::ALL.map(|category| (category, 0));
+        Anatomy {
+            categories: ranked(parts.iter().map(|it| (it.category, it.bytes)).chain(empty))
+                .into_iter()
+                .collect(),
+            modules: ranked(in_model.map(|part| (part.place.clone(), part.bytes))),
+            operators: ranked(blocks.iter().filter(|it| it.is_tensor()).filter_map(operator)),
+            largest: blocks
+                .iter()
+                .filter(|it| it.is_tensor())
+                .take(MOST_TENSORS)
+                .copied()
+                .collect(),
+            parts,
+        }
+    }
+
+    pub fn anatomy_at_peak(&self) -> &Anatomy {
+        let blocks = || self.ledger().blocks_at_peak().filter(|block| block.is_in_use());
+        self.derived(0, || self.anatomy(blocks(), self.ledger().peak().position))
+    }
+
+    fn place(&self, block: &Block, share: Option<&ModuleShare>, categories: &Categories) -> Place {
+        let library = self.sites.library(block.stack).filter(|_| !block.is_tensor());
+        let node = self.operator(block.stack).filter(|it| it.is_autograd_node);
+        let line = || model_line(&self.symbols().own_stack(block.stack)).map(super::site::plain);
+        match (self.stack_facts(block.stack).buffer, library, node, share) {
+            (_, Some(library), ..) if categories.of(block) == Category::Temporaries => {
+                Place::Library(library)
+            }
+            (Some(BufferUse::Workspace(library)), ..) => Place::Library(library.into()),
+            (Some(BufferUse::Communication(name)), ..) => Place::Buffer(name),
+            (.., Some(node), _) => {
+                Place::Node(node.name.clone(), categories.forward_line(self, block))
+            }
+            (.., Some(share)) if !share.is_own_code => Place::Module(share.clone()),
+            _ => line()
+                .map_or(Place::Unknown, |line| Place::Line(line, share.map(|it| it.path.clone()))),
+        }
+    }
+}
+
+/// The sum for each key, the largest first.
+fn ranked<K: Hash + Ord>(items: impl Iterator<Item = (K, u64)>) -> Vec<(K, u64)> {
+    let mut sums: FxHashMap<K, u64> = FxHashMap::default();
+    for (key, bytes) in items {
+        let sum = sums.entry(key).or_default();
+        *sum = sum.saturating_add(bytes);
+    }
+    let mut sums = Vec::from_iter(sums);
+    sums.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+    sums
+}
