@@ -1,10 +1,12 @@
 //! Python's pickle format, for plain data only: nothing in a file can make this run code.
 
 mod read;
+mod survey;
 mod value;
 mod write;
 
 pub use read::read;
+pub use survey::survey;
 pub use value::{Node, Pickle};
 pub use write::{Shared, Writer};
 
@@ -60,8 +62,11 @@ mod op {
     pub const GLOBAL: u8 = b'c';
     pub const INST: u8 = b'i';
     pub const STACK_GLOBAL: u8 = 0x93;
-    /// The other opcodes that build objects or call code.
-    pub const ACTIVE: [(u8, &str); 10] = [
+    /// The opcodes that build objects or call code.
+    pub const ACTIVE: [(u8, &str); 13] = [
+        (GLOBAL, "GLOBAL"),
+        (INST, "INST"),
+        (STACK_GLOBAL, "STACK_GLOBAL"),
         (b'R', "REDUCE"),
         (b'b', "BUILD"),
         (b'o', "OBJ"),

@@ -27,6 +27,24 @@ pub enum Refusal {
     TooDeep,
     #[error("the pickle has more than the limit of {0} {1}")]
     TooMany(usize, &'static str),
+    #[error(
+        "the pickle would take far more memory than a PyTorch memory snapshot of its size and \
+         with as few entries"
+    )]
+    Bloated,
+    #[error(
+        "it would take more memory than the limit for a gzipped file of its size: gunzip it first"
+    )]
+    Packed,
+}
+
+impl Refusal {
+    /// For an opcode that is not plain data.
+    pub(super) fn of_opcode(opcode: u8, position: usize) -> Self {
+        let active = ACTIVE.iter().find(|(known, _)| *known == opcode);
+        active
+            .map_or(Self::Damaged(position), |(_, name)| Self::Active(format!("the opcode {name}")))
+    }
 }
 
 type Result<T> = std::result::Result<T, Refusal>;
@@ -110,11 +128,7 @@ impl<'a> Machine<'a> {
                 }
                 _ => return Ok(self.damaged()),
             },
-            _ => {
-                let active = ACTIVE.iter().find(|(known, _)| *known == opcode);
-                let name = |(_, name): &(u8, &str)| Refusal::Active(format!("the opcode {name}"));
-                return Ok(active.map_or(self.damaged(), name));
-            }
+            _ => return Ok(Refusal::of_opcode(opcode, self.position - 1)),
         };
         Ok(Refusal::Active(format!("`{}`", format!("{module:.80}.{name:.80}").escape_debug())))
     }
