@@ -194,3 +194,65 @@ fn mutated_snapshots_open_or_are_refused_and_never_panic() {
     }
     assert!((50..950).contains(&opened), "{opened} of 1000 opened");
 }
+
+#[test]
+fn windows_paths_tell_pytorch_from_the_users_code() {
+    let edit = r"
+inner = [dict(name='forward', line=134, filename=r'C:\env\Lib\site-packages\torch\nn\modules\linear.py'),
+         dict(name='inner', line=81, filename=r'C:\Python312\Lib\contextlib.py'),
+         dict(name='main', line=7, filename=r'D:\work\train.py')]
+for entry in history: entry['frames'] = inner";
+    let (_, tensors) = final_state(&edited("leak_outputs", edit).unwrap());
+    assert_eq!(tensors[0].2.as_deref(), Some("train.py:7"));
+}
+
+#[test]
+fn the_frames_that_record_a_stack_are_no_site() {
+    let edit = "
+names = ['torch::unwind::unwind()', 'torch::CapturedTraceback::gather(bool, bool, bool)', '??',
+         'c10::cuda::CUDACachingAllocator::Native::DeviceCachingAllocator::malloc(int)',
+         'at::native::empty_cuda()', 'torch::autograd::generated::MmBackward0::apply()']
+frames = [dict(name=name, filename='??', line=0) for name in names[:DEPTH]]
+for entry in history: entry['frames'] = frames";
+    for (depth, expected) in [("5", "empty_cuda"), ("6", "MmBackward0")] {
+        let trace = edited("leak_outputs", &edit.replace("DEPTH", depth)).unwrap();
+        let stack = replay(&trace).1.blocks().find(|block| block.is_tensor()).unwrap().stack;
+        let frames = Symbols::new(trace.dictionary().clone()).stack(stack);
+        assert!(blame(&frames).unwrap().to_string().contains(expected), "{frames:?}");
+    }
+}
+
+#[test]
+fn a_history_with_only_one_kind_of_free_has_the_same_peak() {
+    for skipped in ["free_completed", "free_requested"] {
+        for (name, _, peak) in REAL {
+            let edit = format!("history[:] = [e for e in history if e['action'] != '{skipped}']");
+            assert_eq!(replay(&edited(name, &edit).unwrap()).1.peak().bytes, peak, "{name}");
+        }
+    }
+}
+
+#[test]
+fn host_segments_are_pinned_memory() {
+    let edit = "
+frames, now = [dict(name='load', filename='data.py', line=3)], history[5]['time_us']
+s['host_segments'] = [dict(address=1 << 30, total_size=8 << 20, blocks=[dict(frames=frames)])]
+s['host_traces'] = [dict(action=action, addr=2 << 30, size=4 << 20, time_us=now) for action in
+                    ['segment_alloc', 'alloc', 'free_requested', 'free_completed', 'segment_free']]";
+    let (_, ledger) = replay(&edited("cycles", edit).unwrap());
+    let pinned = ledger.totals().pinned;
+    assert_eq!((pinned.allocations, pinned.peak_bytes, pinned.live_bytes), (2, 12 * MIB, 8 * MIB));
+    assert_eq!((ledger.totals().tensor.allocations, ledger.peak().bytes), (60, 461_373_440));
+}
+
+#[test]
+fn a_long_history_with_deep_stacks_opens_gzipped() {
+    let edit = "
+deep = [dict(name=f'f{depth}', filename='model.py', line=depth) for depth in range(100)]
+history[:] = [dict(action=action, addr=(1 << 40) + step % 977 * 512, size=512, stream=0,
+                   time_us=(1 << 50) + step * 37, frames=deep[step % 7:])
+              for step in range(15000) for action in ['alloc', 'free_completed']]
+s['segments'] = []
+data = gzip.compress(pickle.dumps(s))";
+    assert_eq!(replay(&edited("cycles", edit).unwrap()).1.totals().tensor.allocations, 15000);
+}

@@ -119,7 +119,12 @@ impl Writer<'_> {
 
     fn allocate_segment(&mut self, span: &Span) {
         self.live.segments.insert(span.address, *span);
-        self.push(span, segment(MemoryKind::Device, span.address, span));
+        let Span { address, size, .. } = *span;
+        let op = match span.is_on_host {
+            true => Op::Alloc { kind: MemoryKind::Pinned, flags: AllocFlags::NONE, address, size },
+            false => segment(MemoryKind::Device, address, span),
+        };
+        self.push(span, op);
     }
 
     fn free_segment(&mut self, span: &Span) {

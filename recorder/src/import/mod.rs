@@ -5,6 +5,7 @@ mod frames;
 mod snapshot;
 mod start;
 
+use crate::frameworks::torch_settings::VARIABLES;
 use crate::trace::TraceBuilder;
 use crate::{Problem, pickle};
 use gpumemtrace_capture::Definition;
@@ -26,12 +27,14 @@ pub(crate) fn torch_snapshot(bytes: &[u8], path: &Path) -> Result<Vec<u8>, Probl
         program: name.clone().into_owned(),
         started_unix_ns: snapshot.started_unix_us.unwrap_or(0).saturating_mul(1000),
         rank: rank_in(&name),
-        environment: settings.map(|text| ("PYTORCH_CUDA_ALLOC_CONF".to_owned(), text)).collect(),
+        environment: settings.map(|text| (VARIABLES[0].to_owned(), text)).collect(),
         imported_from: Some("PyTorch snapshot".to_owned()),
         ..Process::default()
     })));
     let spans = snapshot.segments.iter().chain(snapshot.history.iter().map(|entry| &entry.span));
-    for ordinal in spans.map(|span| span.device).collect::<BTreeSet<_>>() {
+    for ordinal in
+        spans.filter(|span| !span.is_on_host).map(|span| span.device).collect::<BTreeSet<_>>()
+    {
         builder.define(&Definition::Device(Device { ordinal, ..Device::default() }));
     }
 

@@ -1,9 +1,11 @@
 //! What a snapshot says, in one form whichever PyTorch wrote it.
 
 use super::frames::{Stacks, shortened};
+use crate::frameworks::torch_settings;
 use crate::pickle::{Node, Pickle};
 use crate::trace::TraceBuilder;
 use gpumemtrace_capture::{NameId, StackId};
+use rustc_hash::FxHashSet;
 
 /// No address space is larger, and sums of sizes below it cannot overflow.
 const MAX_SIZE: u64 = 1 << 56;
@@ -20,6 +22,8 @@ pub(super) struct Span {
     pub is_expandable: bool,
     pub in_private_pool: bool,
     pub is_pending_free: bool,
+    /// A segment of pinned memory.
+    pub is_on_host: bool,
 }
 
 impl Span {
@@ -83,6 +87,8 @@ impl Snapshot {
         for (device, trace) in reader.visit(traces)?.enumerate() {
             reader.add_history(device as u64, trace)?;
         }
+        reader.complete_frees();
+        reader.add_host(root.get("host_segments"), root.get("host_traces"))?;
         reader.put_in_order(root.get("external_annotations"));
         let allocator_settings = settings(root.get("allocator_settings"));
         Ok(Self { allocator_settings, ..reader.snapshot })
@@ -115,7 +121,7 @@ impl Reader<'_> {
             stack: self.stacks.stack(node.get("frames")),
             is_expandable: node.get("is_expandable").number() == Some(1),
             in_private_pool: is_private(node.get("segment_pool_id")),
-            is_pending_free: false,
+            ..Span::default()
         };
         self.snapshot.segments.push(segment);
         // Up to PyTorch 2.0, blocks have no address, and their stack is in a list of past tenants.
@@ -183,6 +189,53 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// A history can be recorded without its completed frees. Then a request is all there is to see.
+    fn complete_frees(&mut self) {
+        let Snapshot { history, tensors, .. } = &mut self.snapshot;
+        if history.iter().any(|entry| entry.action == Action::Free) {
+            return;
+        }
+        let pending = tensors.iter().filter(|tensor| tensor.is_pending_free);
+        let mut still_pending: FxHashSet<u64> = pending.map(|tensor| tensor.address).collect();
+        for entry in history.iter_mut().rev().filter(|it| it.action == Action::FreeRequested) {
+            if !still_pending.remove(&entry.span.address) {
+                entry.action = Action::Free;
+            }
+        }
+    }
+
+    /// As in a recording, pinned memory counts in the pieces that the driver gave.
+    fn add_host(&mut self, segments: Node, traces: Node) -> Result<(), String> {
+        for node in self.visit(segments)? {
+            let key = if node.get("size").number().is_some() { "size" } else { "total_size" };
+            let holders = node.get("blocks").items().take(1).chain([node]);
+            let frames = holders.map(|it| it.get("frames")).find(|it| it.items().len() > 0);
+            self.snapshot.segments.push(Span {
+                address: required(node, "host segment", "address")?,
+                size: size(node, "host segment", key)?,
+                stack: frames.map_or(StackId::NONE, |frames| self.stacks.stack(frames)),
+                is_on_host: true,
+                ..Span::default()
+            });
+        }
+        let first = self.snapshot.history.len();
+        self.add_history(0, traces.items().next().filter(|it| it.is_list()).unwrap_or(traces))?;
+        let entries = self.snapshot.history.split_off(first);
+        for (index, mut entry) in entries.iter().copied().enumerate() {
+            // The block that a segment was made for follows it, and has the stack.
+            let is_its_block =
+                |it: &&Entry| it.action == Action::Alloc && it.span.address == entry.span.address;
+            if let Some(next) = entries.get(index + 1).filter(is_its_block) {
+                entry.span.stack = next.span.stack;
+            }
+            entry.span.is_on_host = true;
+            if matches!(entry.action, Action::SegmentAlloc | Action::SegmentFree) {
+                self.snapshot.history.push(entry);
+            }
+        }
+        Ok(())
+    }
+
     /// Merges the devices' histories and the annotations, and counts time from the start.
     fn put_in_order(&mut self, annotations: Node) {
         let history = &mut self.snapshot.history;
@@ -235,8 +288,7 @@ fn is_private(pool_id: Node) -> bool {
 }
 
 fn settings(node: Node) -> Option<String> {
-    let given =
-        ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"].map(|key| shortened(node.get(key)));
+    let given = torch_settings::VARIABLES.map(|key| shortened(node.get(key)));
     let is_expandable = node.get("expandable_segments").number() == Some(1);
     let implied = is_expandable.then_some("expandable_segments:True");
     given.into_iter().find(|text| !text.is_empty()).or(implied).map(str::to_owned)
