@@ -8,7 +8,10 @@ mod jax;
 mod rmm;
 mod tensorflow;
 pub(crate) mod torch;
+pub(crate) mod torch_settings;
 pub(crate) mod transformers;
+
+use gpumemtrace_capture::definition::Process;
 
 pub(crate) struct Framework {
     /// Also the name of its allocator in a trace.
@@ -74,6 +77,11 @@ pub(crate) fn all() -> impl Iterator<Item = &'static Framework> {
 
 pub(crate) fn named(name: &str) -> Option<&'static Framework> {
     all().find(|framework| framework.name == name)
+}
+
+/// The value of one of the variables that a trace keeps.
+pub(crate) fn variable<'a>(process: &'a Process, name: &str) -> Option<&'a str> {
+    process.environment.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
 }
 
 /// The words of one table of every framework.

@@ -22,7 +22,6 @@ pub(super) const PYTORCH: Framework = Framework {
 
 pub(crate) const NAME: &str = "PyTorch";
 pub(crate) const FORWARD: &str = "forward";
-pub(crate) const EXPANDABLE_SEGMENTS: &str = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True";
 pub(crate) const SPLIT_LIMIT: &str = "max_split_size_mb";
 pub(crate) const NO_CACHING: &str = "PYTORCH_NO_CUDA_MEMORY_CACHING";
 pub(crate) const GRAPH_POOL_ADVICE: &str = "Delete the graphs that are no longer needed, share one \

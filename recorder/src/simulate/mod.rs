@@ -11,6 +11,7 @@ mod workload;
 use gpumemtrace_pool::{Backing, PAGE};
 use serde::Serialize;
 
+use crate::frameworks::torch_settings::AllocatorOptions;
 use crate::model::{Failure, Model};
 use crate::trace::Trace;
 use policy::Policy;
@@ -261,11 +262,8 @@ fn recorded_policy(trace: &Trace, workload: &Workload) -> Policy {
         environment.iter().filter(move |(name, _)| name.ends_with(suffix)).map(|(_, value)| value)
     };
     if workload.has_tensors {
-        let mut options = values("_ALLOC_CONF")
-            .flat_map(|value| value.split(','))
-            .filter_map(|option| option.split_once(':'));
-        let max_split = options.find(|(name, _)| name.trim() == "max_split_size_mb");
-        let max_split_mib = max_split.and_then(|(_, mib)| mib.trim().parse().ok());
+        let options = AllocatorOptions::of(&trace.dictionary().process);
+        let max_split_mib = options.get("max_split_size_mb").and_then(|mib| mib.parse().ok());
         Policy::Torch { expandable: workload.has_expandable_segments, max_split_mib }
     } else if !workload.pooled {
         Policy::Driver

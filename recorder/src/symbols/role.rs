@@ -76,10 +76,12 @@ fn of_python(file: &str) -> Role {
     }
 }
 
-/// The path below `lib/python3.N/`, unless it leads to an installed package.
+/// The path below `lib/python3.N/`, or `Lib/` on Windows, unless it leads to an installed package.
 fn within_standard_library(file: &str) -> Option<&str> {
-    let (_, rest) =
-        file.split_once("/lib/python3").or_else(|| file.split_once("/lib64/python3"))?;
+    let (_, rest) = match file.as_bytes() {
+        [_, b':', b'/', ..] => file.find("/Lib/").map(|at| file.split_at(at + 1)),
+        _ => file.split_once("/lib/python3").or_else(|| file.split_once("/lib64/python3")),
+    }?;
     Some(rest.split_once('/')?.1).filter(|_| !contains_any(file, PACKAGE_FOLDERS))
 }
 

@@ -9,11 +9,12 @@ pub fn blame(stack: &[Frame]) -> Option<&Frame> {
 }
 
 fn blame_index(stack: &[Frame]) -> Option<usize> {
-    let preferences: [fn(&Frame) -> bool; 7] = [
+    let preferences: [fn(&Frame) -> bool; 8] = [
         |frame| frame.role == Role::User && frame.function.is_some(),
         role::is_installed_application,
         |frame| frame.role == Role::User,
         |frame| frame.role == Role::Library && frame.kind != FrameKind::Native,
+        |frame| backward_operator(std::slice::from_ref(frame)).is_some(),
         |frame| frame.role == Role::Library && frame.function.is_some(),
         |frame| frame.role == Role::Library,
         |_| true,

@@ -1,6 +1,7 @@
 //! A remedy in words.
 
 use crate::diagnosis::{Fix, IdleHolder, NeighbourFault, Remedy, Unexplained};
+use crate::frameworks::torch_settings::with_expandable_segments;
 use crate::frameworks::{self, PoolFacts, torch};
 use crate::model::{Model, Neighbour, Site};
 use crate::words::capitalised;
@@ -76,7 +77,9 @@ impl Remedy {
             Fix::ReplayedSettings(settings) => {
                 format!("In a replay of this run, the request fits with {settings}.")
             }
-            Fix::ExpandableSegments => format!("Set {}.", torch::EXPANDABLE_SEGMENTS),
+            Fix::ExpandableSegments => {
+                format!("Set {}.", with_expandable_segments(model.process()))
+            }
             Fix::NoSettingFits => {
                 "In a replay of this run, no other allocator setting makes it fit.".to_owned()
             }
@@ -106,7 +109,7 @@ impl Remedy {
             }
             Fix::UnpinIdle(allocator) => {
                 let setting = (*allocator == AllocatorId::PYTORCH)
-                    .then(|| format!("add {}, or ", torch::EXPANDABLE_SEGMENTS));
+                    .then(|| format!("add {}, or ", with_expandable_segments(model.process())));
                 format!(
                     "Live blocks pin most of {}, so it is not enough to {}: {}make this call earlier.",
                     model.pool_name(*allocator),

@@ -29,7 +29,7 @@ pub(super) fn device_churn_advice(model: &Model, origin: &Origin, freed_by: Stac
         let place = model.sites().origin(freed_by, true).brief();
         format!("Take torch.cuda.empty_cache() at {place} out of the loop.")
     } else {
-        let setting = torch::EXPANDABLE_SEGMENTS;
+        let setting = frameworks::torch_settings::with_expandable_segments(model.process());
         format!("PyTorch gives its cache back when memory is nearly full: try {setting}.")
     }
 }
