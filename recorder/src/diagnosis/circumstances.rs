@@ -7,7 +7,8 @@
 use super::room::DRIVER_SLACK;
 use super::{Cause, Leak, Room, growth};
 use crate::model::{
-    Card, DeviceMemory, Failure, Fragmentation, Model, Neighbour, Purpose, Site, Snapshot, State,
+    Anatomy, Card, DeviceMemory, Failure, Fragmentation, Model, Neighbour, Purpose, Site, Snapshot,
+    State,
 };
 use crate::total;
 use gpumemtrace_capture::MemoryKind;
@@ -37,6 +38,7 @@ pub(crate) struct Circumstances<'a> {
     pub memory: &'a DeviceMemory,
     pub neighbours: &'a [Neighbour],
     pub fragmentation: Fragmentation,
+    pub anatomy: Anatomy,
     pub room: Room,
     /// Everyone who holds memory in use, largest first.
     pub holders: Vec<Site>,
@@ -80,6 +82,7 @@ impl<'a> Circumstances<'a> {
             holders: model.sites().group(memory.blocks()),
             leaked: model.sites().group(memory.blocks().filter(is_leaked)),
             fragmentation: memory.fragmentation_of(failure.allocator()),
+            anatomy: model.anatomy(memory.blocks(), failure.position),
             earlier_peak: state.ledger().peak().bytes,
             model,
             failure,

@@ -2,7 +2,7 @@
 
 use super::circumstances::Circumstances;
 use super::{Cause, Leak};
-use crate::model::{Neighbour, Owner, Purpose, Site};
+use crate::model::{Category, Neighbour, Owner, Site};
 use crate::total;
 use gpumemtrace_capture::{AllocatorId, MemoryKind, Op};
 use std::collections::BTreeMap;
@@ -13,9 +13,9 @@ pub enum Evidence {
     Leak(Option<Box<Leak>>),
     LargerThanCard,
     Peak {
-        /// Tensors of forward and backward passes.
+        /// What grows with the batch.
         pass_bytes: u64,
-        /// Weights and optimizer state.
+        /// Weights, gradients and optimizer state.
         state_bytes: u64,
     },
     Holes {
@@ -79,12 +79,11 @@ impl Evidence {
             }
             Cause::Peak if at.is_larger_than_card() => Self::LargerThanCard,
             Cause::Peak => {
-                let purposes = at.model.sites().purposes(at.memory.blocks());
-                let sum =
-                    |of: [Purpose; 2]| total(of.iter().filter_map(|it| purposes.get(it).copied()));
+                use Category::*;
+                let sum = |of: &[Category]| total(of.iter().map(|it| at.anatomy.categories[it]));
                 Self::Peak {
-                    pass_bytes: sum([Purpose::Forward, Purpose::Backward]),
-                    state_bytes: sum([Purpose::Model, Purpose::Optimizer]),
+                    pass_bytes: sum(&[Activations, Temporaries, Inputs, AttentionCache]),
+                    state_bytes: sum(&[Weights, Gradients, Optimizer]),
                 }
             }
             Cause::Fragmentation => Self::Holes {

@@ -2,7 +2,7 @@
 
 use super::circumstances::Circumstances;
 use super::{Evidence, IdleHolder, NeighbourFault, Remedy, Room, remedies};
-use crate::model::{Card, Model, Moment, Owner, Site};
+use crate::model::{Anatomy, Card, Model, Moment, Owner, Site};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, MemoryKind};
 
@@ -40,6 +40,8 @@ pub struct Explanation {
     pub leaked: Vec<Site>,
     /// The best first.
     pub remedies: Vec<Remedy>,
+    /// What was in use on the device.
+    pub anatomy: Anatomy,
     pub room: Room,
     pub card: Card,
 }
@@ -57,9 +59,9 @@ impl Explanation {
             let mut culprits = culprits(&at, &evidence);
             culprits.truncate(MOST_CULPRITS);
             let remedies = remedies::for_failure(&at, &evidence, culprits.first());
-            let Circumstances { room, leaked, memory, .. } = at;
+            let Circumstances { room, leaked, memory, anatomy, .. } = at;
             let card = memory.card.clone();
-            Self { cause, contributing, evidence, culprits, leaked, remedies, room, card }
+            Self { cause, contributing, evidence, culprits, leaked, remedies, anatomy, room, card }
         })
     }
 }

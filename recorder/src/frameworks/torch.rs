@@ -67,14 +67,21 @@ pub(crate) fn autograd_node<'a>(function: &'a str, ending: &str) -> Option<&'a s
     Some(node).filter(|node| !node.starts_with("Function<"))
 }
 
-/// Whether an operator gives this autograd node: `log_softmax` gives `LogSoftmaxBackward0`, and
-/// any that changes a view in place gives `CopySlices`.
+/// Whether an operator gives this autograd node, as `log_softmax` gives `LogSoftmaxBackward0`.
 pub(crate) fn is_node_of(node: &str, operator: &str) -> bool {
     let letters = |name: &str| name.replace('_', "").to_ascii_lowercase();
-    match node.rsplit_once("Backward") {
-        Some((name, _)) => letters(name) == letters(operator.trim_end_matches("_forward")),
-        None => node == "CopySlices" && operator.ends_with('_') && !operator.ends_with("resize_"),
-    }
+    let operator = letters(operator.trim_end_matches("_forward"));
+    node.rsplit_once("Backward").is_some_and(|(name, _)| letters(name) == operator)
+}
+
+/// Whether a native function is the backward pass of an in-place change to a slice.
+pub(crate) fn copies_slices(function: &str) -> bool {
+    function.starts_with("torch::autograd::CopySlices::")
+}
+
+/// Whether a file has one of PyTorch's own layers.
+pub(crate) fn defines_layers(file: &str) -> bool {
+    file.contains("torch/nn/modules/")
 }
 
 /// The operator that a native function enters, without its overload: `mul` for

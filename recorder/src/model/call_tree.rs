@@ -1,8 +1,8 @@
 //! Memory by call path, from the outermost call down or from the allocating line up.
 
-use super::Sites;
 use super::site::by_stack;
-use crate::symbols::{Folded, Frame, FrameKind, fold};
+use super::{Grouping, Model, Sites};
+use crate::symbols::{Frame, FrameKind, Role, fold_to_package};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
 use rustc_hash::FxHashMap;
@@ -39,13 +39,40 @@ impl Sites {
         blocks: impl IntoIterator<Item = &'a Block>,
         shape: TreeShape,
     ) -> CallTree {
+        CallTree::of(blocks, |(stack, _)| self.path(stack, shape, false))
+    }
+}
+
+impl Model {
+    /// A call tree whose roots are the labels of `grouping`, unless that is by site. With
+    /// `python_only` it has every Python frame, those of libraries too, and no native one.
+    pub fn grouped_tree<'a>(
+        &self,
+        blocks: impl IntoIterator<Item = &'a Block>,
+        shape: TreeShape,
+        grouping: Grouping,
+        python_only: bool,
+    ) -> CallTree {
+        CallTree::of(blocks, |key| {
+            let label = (grouping != Grouping::Site).then(|| self.label(key, grouping).into());
+            let root = label.map(|it| Some(Frame { function: Some(it), ..Frame::default() }));
+            root.into_iter().chain(self.sites.path(key.0, shape, python_only)).collect()
+        })
+    }
+}
+
+impl CallTree {
+    fn of<'a>(
+        blocks: impl IntoIterator<Item = &'a Block>,
+        path_of: impl Fn((StackId, bool)) -> Vec<Option<Frame>>,
+    ) -> Self {
         let mut stacks = Vec::from_iter(by_stack(blocks));
         stacks.sort_unstable_by_key(|&(key, (bytes, _))| (std::cmp::Reverse(bytes), key));
         let mut nodes = vec![CallNode::default()];
         let mut edges: FxHashMap<(usize, Option<Frame>), usize> = FxHashMap::default();
-        for ((stack, _), (bytes, blocks)) in stacks {
+        for ((stack, is_tensor), (bytes, blocks)) in stacks {
             let mut path = vec![0];
-            for frame in self.path(stack, shape) {
+            for frame in path_of((stack, is_tensor)) {
                 let parent = path[path.len() - 1];
                 path.push(*edges.entry((parent, frame.clone())).or_insert_with(|| {
                     let child = nodes.len();
@@ -64,25 +91,27 @@ impl Sites {
             children.sort_by_key(|&child| std::cmp::Reverse(nodes[child].bytes));
             nodes[index].children = children;
         }
-        CallTree { nodes }
+        Self { nodes }
     }
+}
 
-    fn path(&self, stack: StackId, shape: TreeShape) -> Vec<Option<Frame>> {
+impl Sites {
+    fn path(&self, stack: StackId, shape: TreeShape, python_only: bool) -> Vec<Option<Frame>> {
         // A line that waits for the backward pass is the same line as when it works itself.
         let plain = |frame: &Frame| {
             let kind =
                 if frame.kind == FrameKind::Waiting { FrameKind::Python } else { frame.kind };
             Some(Frame { kind, ..super::site::plain(frame) })
         };
-        let mut path: Vec<_> = if shape.unfolded {
+        let python = if python_only { self.symbols().python_stack(stack) } else { Vec::new() };
+        let mut path: Vec<_> = if !python.is_empty() {
+            python.iter().filter(|frame| frame.role != Role::Plumbing).map(plain).collect()
+        } else if shape.unfolded {
             self.symbols().stack(stack).iter().map(plain).collect()
         } else {
             let frames = self.symbols().own_stack(stack);
             let blamed = crate::symbols::blame(&frames);
-            let kept = fold(&frames).into_iter().filter_map(|line| match line {
-                Folded::Frame(frame) => Some(frame),
-                Folded::Hidden(_) => None,
-            });
+            let kept = fold_to_package(&frames).into_iter();
             // From the bottom, the user's own line is what groups best.
             kept.skip_while(|&frame| shape.bottom_up && Some(frame) != blamed).map(plain).collect()
         };

@@ -2,7 +2,7 @@
 
 use super::{DeviceMemory, Owner, Segment, Site, Sites};
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{AllocFlags, AllocatorId};
+use gpumemtrace_capture::{AllocFlags, AllocatorId, StackId};
 use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug, Default)]
@@ -81,7 +81,15 @@ impl DeviceMemory {
     /// The free space in some segments, by the site that made the allocator take each.
     pub fn idle_sites(&self, sites: &Sites, is_wanted: impl Fn(&Segment) -> bool) -> Vec<Site> {
         let idle = self.segments.iter().filter(|it| is_wanted(it) && it.free_bytes() > 0);
-        Site::merge(idle.map(|segment| sites.site(segment.stack, true, segment.free_bytes(), 1)))
+        let mut stacks: FxHashMap<StackId, (u64, u64)> = FxHashMap::default();
+        for segment in idle {
+            let sum =
+                stacks.entry(sites.symbols().dictionary().plain_stack(segment.stack)).or_default();
+            *sum = (sum.0.saturating_add(segment.free_bytes()), sum.1 + 1);
+        }
+        Site::merge(
+            stacks.into_iter().map(|(stack, (bytes, count))| sites.site(stack, true, bytes, count)),
+        )
     }
 
     pub(crate) fn pending_free_bytes(&self) -> u64 {

@@ -1,9 +1,10 @@
 //! Timelines of any stretch, and their split into layers.
 
 use super::site::by_stack;
-use super::{Column, Model, Moment, Progress, Purpose, Span, Timeline};
+use super::{Category, Column, Model, Moment, Progress, Purpose, Span, Timeline};
 use crate::index::slots::Slots;
 use crate::index::timeline::TimelineBuilder;
+use crate::symbols::model_line;
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::{Block, Observer};
 use rustc_hash::FxHashMap;
@@ -12,10 +13,12 @@ use std::ops::Range;
 /// How to split the memory in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
-    /// Tensors by their [`Purpose`], and direct allocations.
+    /// Each stack goes by the [`Category`] of its largest block.
     Category,
     Library,
     Site,
+    Module,
+    Operator,
 }
 
 /// One band of a stacked chart.
@@ -102,15 +105,37 @@ impl Model {
         parts
     }
 
-    fn label(&self, (stack, is_tensor): (StackId, bool), grouping: Grouping) -> String {
+    /// The layer that a stack's tensors, or its other blocks, belong to.
+    pub fn label(&self, (stack, is_tensor): (StackId, bool), grouping: Grouping) -> String {
         match (grouping, is_tensor) {
             (Grouping::Site, _) => self.sites.origin(stack, is_tensor).to_string(),
-            (Grouping::Category, true) => Purpose::label(self.sites.purpose(stack)).to_owned(),
-            (Grouping::Category, false) => "direct allocations".to_owned(),
+            (Grouping::Category, _) => match self.category_of_stack(stack, is_tensor) {
+                Category::Other if !is_tensor => "direct allocations".to_owned(),
+                category => category.label().to_owned(),
+            },
             (Grouping::Library, true) => {
                 format!("{} tensors", self.allocator_name(self.main_allocator()))
             }
-            (Grouping::Library, false) => self.sites.library_name(stack).to_string(),
+            (_, false) => self.sites.library_name(stack).to_string(),
+            (Grouping::Module, true) => self.module_label(stack),
+            (Grouping::Operator, true) => {
+                self.operator(stack).map_or("[no operator]", |it| &it.name).to_owned()
+            }
+        }
+    }
+
+    /// The module just inside the first repeated one, so that a label means the same all the run.
+    fn module_label(&self, stack: StackId) -> String {
+        let modules = self.modules_of(stack);
+        let layer = modules.iter().position(|module| module.path.name != module.own_name);
+        match layer.and_then(|layer| modules.get(layer + 1)).or(modules.last()) {
+            Some(module) => module.path.name.clone(),
+            None if self.sites.purpose(stack) == Purpose::Forward => {
+                model_line(&self.symbols().own_stack(stack))
+                    .map(ToString::to_string)
+                    .unwrap_or_default()
+            }
+            None => format!("[{}]", self.category_of_stack(stack, true).label()),
         }
     }
 }

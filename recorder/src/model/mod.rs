@@ -40,7 +40,8 @@ pub use crate::index::pool_use::PoolUse;
 pub use crate::index::progress::Progress;
 pub use crate::index::timeline::{Column, Span, Timeline};
 pub use anatomy::{
-    Anatomy, CalledModule, Categories, Category, ModulePath, ModuleShare, Operator, Place, Portion,
+    Anatomy, CalledModule, Categories, Category, ForwardLine, ModulePath, ModuleShare, Operator,
+    Place, Portion,
 };
 pub use call_tree::{CallNode, CallTree, TreeShape};
 pub use card::{Card, IdleCache, Share, overhead_names};

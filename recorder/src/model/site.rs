@@ -149,6 +149,7 @@ impl Sites {
 
     /// The origin of a stack that allocated a tensor, or else called CUDA.
     pub fn origin(&self, stack: StackId, is_tensor: bool) -> Arc<Origin> {
+        let stack = self.symbols.dictionary().plain_stack(stack);
         self.origins.get((stack, is_tensor), || {
             let frames = self.symbols.own_stack(stack);
             let line = blame(&frames);
@@ -177,6 +178,7 @@ impl Sites {
 
     /// What the tensors of a stack are for.
     pub fn purpose(&self, stack: StackId) -> Purpose {
+        let stack = self.symbols.dictionary().plain_stack(stack);
         self.purposes.get(stack, || {
             let python = self.symbols.python_stack(stack);
             if !python.is_empty() {
@@ -221,8 +223,11 @@ impl Sites {
     /// The blocks by site, largest first.
     pub fn group<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> Vec<Site> {
         let mut threads = FxHashMap::default();
-        let stacks =
-            by_stack(blocks.into_iter().inspect(|it| _ = threads.insert(it.stack, it.thread)));
+        // One line is one part of its site, whichever layers ran it.
+        let plain = |block: &Block| self.symbols.dictionary().plain_stack(block.stack);
+        let blocks: Vec<Block> =
+            blocks.into_iter().map(|it| Block { stack: plain(it), ..*it }).collect();
+        let stacks = by_stack(blocks.iter().inspect(|it| _ = threads.insert(it.stack, it.thread)));
         Site::merge(stacks.into_iter().map(|((id, is_tensor), (bytes, count))| Site {
             thread: threads[&id],
             ..self.site(id, is_tensor, bytes, count)

@@ -8,7 +8,9 @@ mod role;
 mod summary;
 
 pub use frame::{Frame, FrameKind, Role};
-pub use summary::{Folded, backward_operator, blame, fold, model_line, package_line, runtime_call};
+pub use summary::{
+    Folded, backward_operator, blame, fold, fold_to_package, model_line, package_line, runtime_call,
+};
 
 use binary::Binary;
 use gpumemtrace_capture::definition::Frame as Recorded;

@@ -33,9 +33,12 @@ pub fn package_line(stack: &[Frame]) -> Option<&Frame> {
 pub fn model_line(stack: &[Frame]) -> Option<&Frame> {
     let mut below_user = stack.iter().take_while(|frame| frame.role != Role::User);
     let is_layer = |frame: &&Frame| frame.function.as_deref() == Some(torch::FORWARD);
+    let is_pytorchs_layer = |frame: &&Frame| {
+        is_layer(frame) && frame.file.as_deref().is_some_and(torch::defines_layers)
+    };
     let has_own_model = || stack.iter().filter(is_layer).any(|frame| frame.role == Role::User);
     package_line(stack)
-        .or_else(|| below_user.find(is_layer).filter(|_| !has_own_model()))
+        .or_else(|| below_user.find(is_pytorchs_layer).filter(|_| !has_own_model()))
         .or_else(|| blame(stack))
 }
 
@@ -94,4 +97,19 @@ pub fn fold(stack: &[Frame]) -> Vec<Folded<'_>> {
 fn is_worth_naming(frame: &Frame) -> bool {
     let is_public = |name: &str| !name.starts_with('_') || name == "__init__";
     frame.role != Role::Plumbing && frame.function.as_deref().is_some_and(is_public)
+}
+
+/// The frames that [`fold`] keeps. Where the user's line called into a package, the line there that
+/// did the work takes the place of the wrappers on the way.
+pub fn fold_to_package(stack: &[Frame]) -> Vec<&Frame> {
+    let kept = fold(stack).into_iter().filter_map(|line| match line {
+        Folded::Frame(frame) => Some(frame),
+        Folded::Hidden(_) => None,
+    });
+    let mut kept: Vec<&Frame> = kept.collect();
+    if let Some(line) = package_line(stack).filter(|line| !kept.contains(line)) {
+        kept.retain(|frame| frame.role == Role::User);
+        kept.insert(0, line);
+    }
+    kept
 }

@@ -1,6 +1,7 @@
 //! A [`Diagnosis`](crate::diagnosis::Diagnosis) in words. The report, its JSON, the viewer and the
 //! exports all take their sentences from here.
 
+mod anatomy;
 mod death;
 mod headline;
 mod leaks;

@@ -7,7 +7,7 @@ use crate::frameworks::torch;
 use crate::model::{Card, Failure, FailureOutcome, Model, Neighbour, Site};
 use crate::symbols::runtime_call;
 use crate::total;
-use crate::words::{count, counted, percent};
+use crate::words::{count, counted};
 use gpumemtrace_capture::{AllocatorId, Bytes, MemoryKind, Op};
 
 const MOST_PROCESSES: usize = 4;
@@ -92,6 +92,7 @@ fn request(model: &Model, failure: &Failure) -> String {
         _ => format!("ran out of memory on GPU {device}"),
     };
     what.extend(call.filter(|_| !failure.is_for_tensor()).map(|call| format!(" with {call}")));
+    what.extend(super::anatomy::activity(model, failure).map(|it| format!(", for {it}")));
     if failure.attempts() > 1 {
         what += &format!(", the last of {} attempts", count(failure.attempts()));
     }
@@ -142,9 +143,7 @@ fn reason(model: &Model, index: usize, found: &Explanation) -> String {
             let total = Bytes(found.card.total.unwrap_or(0));
             format!("The request alone is larger than the whole card, of {total}.")
         }
-        (&Evidence::Peak { pass_bytes, state_bytes }, _) => {
-            peak(failure, &found.card, pass_bytes, state_bytes)
-        }
+        (Evidence::Peak { .. }, _) => peak(failure, &found.card),
         (&Evidence::Holes { holder, count, one_is_large_enough }, _) => {
             holes(model, found, holder, count, one_is_large_enough)
         }
@@ -188,7 +187,7 @@ impl IdleHolder {
     }
 }
 
-fn peak(failure: &Failure, card: &Card, pass_bytes: u64, state_bytes: u64) -> String {
+fn peak(failure: &Failure, card: &Card) -> String {
     let (in_use, overhead) = (card.in_use(), total(card.overhead.values().copied()));
     let mut text = match failure.requested_bytes {
         0 => format!(
@@ -201,12 +200,7 @@ fn peak(failure: &Failure, card: &Card, pass_bytes: u64, state_bytes: u64) -> St
             Bytes(in_use)
         ),
     };
-    if pass_bytes > in_use / 2 {
-        text += &format!(" Activations and gradients are {} of that.", percent(pass_bytes, in_use));
-    } else if state_bytes > in_use / 2 {
-        text +=
-            &format!(" Weights and optimizer state are {} of that.", percent(state_bytes, in_use));
-    } else if overhead > in_use {
+    if overhead > in_use {
         text += &format!(" The driver took {} more for itself.", Bytes(overhead));
     }
     text

@@ -1,10 +1,10 @@
 //! `gpumemtrace diff`.
 
 use super::moment::When;
-use crate::report::difference::Difference;
+use crate::report::difference::{Difference, Holdings};
 use crate::text::wants_colour;
-use anyhow::{Context, Result, anyhow};
-use gpumemtrace_recorder::model::{Job, Site, difference, follow_edits};
+use anyhow::{Result, anyhow};
+use gpumemtrace_recorder::model::{Job, Model, Moment};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -39,19 +39,13 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let load = |path: Option<&Path>| super::load(&Vec::from_iter(path.map(Path::to_owned)));
     let job_a = load(path_a)?;
     let other = path_b.filter(|_| path_b != path_a).map(|path| load(Some(path))).transpose()?;
-    let (before, after) =
-        (sites(&job_a, when_a)?, sites(other.as_ref().unwrap_or(&job_a), when_b)?);
-
-    let side = |path: Option<&Path>, when, sites: &[Site]| {
-        let name = path.map_or("the latest run".into(), Path::to_string_lossy);
-        (format!("{name} at {when}"), sites.iter().map(|it| it.bytes).fold(0, u64::saturating_add))
+    let name = |path: Option<&Path>, when| {
+        format!("{} at {when}", path.map_or("the latest run".into(), Path::to_string_lossy))
     };
-    let sides = [side(path_a, when_a, &before), side(path_b.or(path_a), when_b, &after)];
-    let changes = difference(before, after);
-    let found = Difference {
-        sides,
-        changes: if other.is_some() { follow_edits(changes) } else { changes },
-    };
+    let before = Holdings::new(name(path_a, when_a), moments(&job_a, when_a)?);
+    let after = moments(other.as_ref().unwrap_or(&job_a), when_b)?;
+    let after = Holdings::new(name(path_b.or(path_a), when_b), after);
+    let found = Difference::new([before, after], other.is_some());
     super::print(match arguments.json {
         true => format!("{:#}\n", found.json()),
         false => found.text(wants_colour(&std::io::stdout())),
@@ -71,19 +65,9 @@ fn split(word: &Path, usual: When) -> Result<(Option<&Path>, When)> {
     Ok(((at > 0).then(|| Path::new(OsStr::from_bytes(&bytes[..at]))), when))
 }
 
-/// The sum over those of a job's processes that have such a moment.
-fn sites(job: &Job, when: When) -> Result<Vec<Site>> {
-    if when == When::Peak {
-        return Ok(job.top_sites());
-    }
-    let (found, missing): (Vec<_>, Vec<_>) =
-        job.processes.iter().map(|model| (model, when.find(model))).partition(|(_, it)| it.is_ok());
-    if found.is_empty() {
-        missing.into_iter().next().context("there is no process")?.1?;
-    }
-    let mut sites = Vec::new();
-    for (model, moment) in found {
-        sites.extend(model.sites().group(model.snapshot(moment?).blocks()));
-    }
-    Ok(Site::merge(sites))
+/// Those of a job's processes that have such a moment, each with it.
+fn moments(job: &Job, when: When) -> Result<Vec<(&Model, Moment)>> {
+    let each = job.processes.iter().map(|model| Ok((model, when.find(model)?)));
+    let (found, missing): (Vec<Result<_>>, Vec<_>) = each.partition(Result::is_ok);
+    if found.is_empty() { missing } else { found }.into_iter().collect()
 }

@@ -1,16 +1,17 @@
 //! What opens the text report: the failure or the death, then leaks and bad frees.
 
-use super::Report;
 use super::parts::{self, INDENT};
+use super::{Report, anatomy};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::diagnosis::{Diagnosis, Leak, LeakKind};
-use gpumemtrace_recorder::model::Model;
+use gpumemtrace_recorder::diagnosis::{Cause, Diagnosis, Explanation, Leak, LeakKind};
+use gpumemtrace_recorder::model::{Model, Site};
 use gpumemtrace_recorder::wording::{Death, Severity, Title};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use std::collections::HashMap;
 
 const MOST_CULPRITS: usize = 3;
+const MOST_PARTS: usize = 7;
 const MOST_LISTED: usize = 4;
 
 impl Report<'_> {
@@ -159,7 +160,23 @@ fn verdict(page: &mut Page, model: &Model, index: usize) {
     let verdict = model.verdict(index);
     page.paragraph(Tone::Plain, "  ", format!("{}.", verdict.request));
     verdict.reasons.iter().for_each(|reason| page.paragraph(Tone::Plain, "  ", reason));
-    if let Some(first) = verdict.culprits.first() {
+    let found = Explanation::of(model, index);
+    if verdict.cause == Cause::Peak && anatomy::is_telling(&found.anatomy) {
+        page.line(Tone::Plain, "");
+        let failure = &model.failures()[index];
+        let asker = model.sites().origin(failure.event.stack, failure.is_for_tensor());
+        let named = anatomy::table(page, &found.anatomy, MOST_PARTS, Some(&asker));
+        if let Some(first) =
+            verdict.culprits.first().filter(|it| !named.contains(&&*it.site.origin))
+        {
+            let Site { bytes, origin, .. } = &first.site;
+            page.paragraph(
+                Tone::Plain,
+                "  ",
+                format!("The largest site is {origin}, with {}.", Bytes(*bytes)),
+            );
+        }
+    } else if let Some(first) = verdict.culprits.first() {
         page.line(Tone::Plain, "");
         for (rank, culprit) in verdict.culprits.iter().take(MOST_CULPRITS).enumerate() {
             let site = &culprit.site;

@@ -1,31 +1,110 @@
 //! The difference between two runs or moments, as text and as JSON.
 
+use super::anatomy;
 use super::parts::{extended, site_json};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::model::Change;
+use gpumemtrace_recorder::model::{
+    Anatomy, Category, Change, Grouping, Model, Moment, Purpose, Site, difference, follow_edits,
+};
 use gpumemtrace_recorder::words::{count, counted, signed};
 use serde_json::{Value, json};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
 
 const MOST_CHANGES: usize = 30;
+const MOST_PARTS: usize = 8;
 
-pub struct Difference {
-    /// What each side is, and the bytes in use there.
-    pub sides: [(String, u64); 2],
-    pub changes: Vec<Change>,
+/// One side of a difference: what some processes held, each at a moment of its own.
+pub struct Holdings<'a> {
+    name: String,
+    sites: Vec<Site>,
+    /// The process that held the most first.
+    processes: Vec<(&'a Model, u64, Anatomy)>,
 }
 
-impl Difference {
+impl<'a> Holdings<'a> {
+    pub fn new(name: String, moments: Vec<(&'a Model, Moment)>) -> Self {
+        let (mut sites, mut processes) = (Vec::new(), Vec::new());
+        for (model, moment) in moments {
+            if moment == model.peak() {
+                sites.extend(model.top_sites());
+                processes.push((
+                    model,
+                    model.ledger().peak().position,
+                    model.anatomy_at_peak().clone(),
+                ));
+            } else {
+                let snapshot = model.snapshot(moment);
+                sites.extend(model.sites().group(snapshot.blocks()));
+                processes.push((
+                    model,
+                    snapshot.position,
+                    model.anatomy(snapshot.blocks(), snapshot.position),
+                ));
+            }
+        }
+        processes.sort_by_key(|(.., anatomy)| Reverse(anatomy.bytes()));
+        Self { name, sites: Site::merge(sites), processes }
+    }
+
+    fn bytes(&self) -> u64 {
+        self.sites.iter().map(|site| site.bytes).fold(0, u64::saturating_add)
+    }
+}
+
+pub struct Difference<'a> {
+    sides: [Holdings<'a>; 2],
+    changes: Vec<Change>,
+    /// By category and module: the bytes before and after. The largest change comes first.
+    parts: Vec<((Category, String), [u64; 2])>,
+}
+
+impl<'a> Difference<'a> {
+    /// Between two runs, an edit may have moved the lines.
+    pub fn new(sides: [Holdings<'a>; 2], is_of_two_runs: bool) -> Self {
+        let changes = difference(sides[0].sites.clone(), sides[1].sites.clone());
+        let changes = if is_of_two_runs { follow_edits(changes) } else { changes };
+        let mut parts: BTreeMap<_, [u64; 2]> = BTreeMap::new();
+        for (side, holdings) in sides.iter().enumerate() {
+            for (model, position, anatomy) in
+                holdings.processes.iter().filter(|it| anatomy::is_telling(&it.2))
+            {
+                let categories = model.categories_at(*position);
+                let mut labels = HashMap::new();
+                for block in anatomy.parts.iter().flat_map(|part| &part.blocks) {
+                    let is_in_model = model.sites().purpose(block.stack) == Purpose::Forward;
+                    let label = || {
+                        is_in_model.then(|| {
+                            model.label((block.stack, block.is_tensor()), Grouping::Module)
+                        })
+                    };
+                    let module = labels.entry(block.stack).or_insert_with(label).clone();
+                    let sum = &mut parts
+                        .entry((categories.of(block), module.unwrap_or_default()))
+                        .or_default()[side];
+                    *sum = sum.saturating_add(block.size);
+                }
+            }
+        }
+        let mut parts: Vec<_> = parts.into_iter().filter(|(_, [a, b])| a != b).collect();
+        parts.sort_by_key(|(_, [before, after])| Reverse(before.abs_diff(*after)));
+        Self { sides, changes, parts }
+    }
+
     pub fn text(&self, colour: bool) -> String {
         let mut page = Page::new(colour);
-        for (letter, (name, bytes)) in ["A", "B"].iter().zip(&self.sides) {
-            page.line(Tone::Plain, format!("{letter}: {:>9} in use, {name}", Bytes(*bytes)));
+        for (letter, side) in ["A", "B"].iter().zip(&self.sides) {
+            page.line(
+                Tone::Plain,
+                format!("{letter}: {:>9} in use, {}", Bytes(side.bytes()), side.name),
+            );
         }
         if self.changes.is_empty() {
             page.section(Tone::Good, "No call site differs.");
             return page.into_text();
         }
-        let total = signed(i128::from(self.sides[1].1) - i128::from(self.sides[0].1));
+        let total = signed(i128::from(self.sides[1].bytes()) - i128::from(self.sides[0].bytes()));
         page.section(Tone::Heading, format!("{total} from A to B"));
         let heads = format!("{:>11} {:>9} {:>9} {:>14}  site", "change", "A", "B", "blocks");
         page.line(Tone::Faint, heads);
@@ -43,11 +122,29 @@ impl Difference {
             let sites = counted(rest.len() as u64, "other site");
             page.line(Tone::Plain, format!("{bytes:>11} at {sites}, which --json lists"));
         }
+        if !self.parts.is_empty() {
+            page.section(Tone::Heading, "By category and module");
+        }
+        for &((category, ref module), [before, after]) in self.parts.iter().take(MOST_PARTS) {
+            let change = signed(i128::from(after) - i128::from(before));
+            let (before, after, category) = (Bytes(before), Bytes(after), category.label());
+            page.line(
+                Tone::Plain,
+                format!("{change:>11} {before:>9} {after:>9}  {category:<15}  {module}"),
+            );
+        }
         page.into_text()
     }
 
     pub fn json(&self) -> Value {
-        let side = |(name, bytes): &(String, u64)| json!({ "name": name, "bytes": bytes });
+        let side = |side: &Holdings| {
+            let anatomy = side.processes.first().map(|(model, _, it)| anatomy::json(model, it));
+            json!({ "name": side.name, "bytes": side.bytes(), "anatomy": anatomy })
+        };
+        let parts = self.parts.iter().map(|((category, module), [before, after])| {
+            let module = Some(module).filter(|name| !name.is_empty());
+            json!({ "category": category, "module": module, "before": before, "after": after })
+        });
         let changes = self.changes.iter().map(|change| {
             let figures = json!({
                 "bytes": change.bytes().clamp(i64::MIN.into(), i64::MAX.into()),
@@ -61,6 +158,7 @@ impl Difference {
             "schema": 1,
             "before": side(&self.sides[0]),
             "after": side(&self.sides[1]),
+            "parts": Value::from_iter(parts),
             "changes": Value::from_iter(changes),
         })
     }

@@ -1,11 +1,12 @@
 //! The report as JSON. docs/report.md lists every key.
 
-use super::Report;
 use super::parts::{card_json, extended, memory_name, seconds, site_json, stack_json};
 use super::transfers::json as waste;
+use super::{Report, anatomy};
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::{Direction, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind, Tally};
+use gpumemtrace_recorder::diagnosis::Explanation;
 use gpumemtrace_recorder::model::{Gpu, Job, Model};
 use gpumemtrace_recorder::wording::Title;
 use serde_json::{Map, Value, json};
@@ -78,6 +79,7 @@ fn process(model: &Model) -> Value {
         "peak": {
             "bytes": peak.bytes,
             "time": seconds(peak.time),
+            "anatomy": anatomy::json(model, model.anatomy_at_peak()),
             "purposes": model.sites().purposes(model.ledger().blocks_at_peak()),
         },
         "steps": steps,
@@ -130,6 +132,7 @@ fn failure(model: &Model, index: usize) -> Value {
         "request": verdict.request,
         "reasons": verdict.reasons,
         "advice": verdict.advice,
+        "anatomy": anatomy::json(model, &Explanation::of(model, index).anatomy),
         "room": verdict.room,
         "card": card_json(failure.event.device, &verdict.card),
         "cap": verdict.room.cap_bytes.map(|cap| card_json(failure.event.device, &verdict.card.within_cap(cap))),

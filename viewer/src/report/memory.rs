@@ -1,6 +1,6 @@
 //! The text report's account of one process's memory: the peak, the cards, and what stands apart.
 
-use super::parts;
+use super::{anatomy, parts};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, OverheadCause};
 use gpumemtrace_recorder::analysis::{Tallied, Tally, Verdict};
@@ -9,6 +9,7 @@ use gpumemtrace_recorder::words::{counted, duration};
 use std::collections::BTreeMap;
 
 const MOST_SITES: usize = 6;
+const MOST_PARTS: usize = 8;
 const MOST_CARDS: usize = 2;
 const MOST_TALLIES: usize = 4;
 /// Below this, the driver's own memory is not worth a line.
@@ -37,10 +38,10 @@ pub fn peak(page: &mut Page, model: &Model, within: &str) {
         page.paragraph(Tone::Plain, "  By GPU: ", each.collect::<Vec<_>>().join(", "));
     }
     parts::sites(page, &model.top_sites(), MOST_SITES);
-    let purposes = model.sites().purposes(model.ledger().blocks_at_peak());
-    if purposes.len() > 1 {
-        let named = purposes.iter().map(|(it, &bytes)| format!("{} {}", it.label(), Bytes(bytes)));
-        page.paragraph(Tone::Plain, "  By purpose: ", named.collect::<Vec<_>>().join(", "));
+    let anatomy = model.anatomy_at_peak();
+    if anatomy::is_telling(anatomy) {
+        page.section(Tone::Heading, "What that is");
+        anatomy::in_full(page, anatomy, MOST_PARTS);
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, MemoryKind};
 use gpumemtrace_recorder::model::{Card, Model, Site};
-use gpumemtrace_recorder::symbols::{Folded, Frame, FrameKind, Role, fold, package_line};
+use gpumemtrace_recorder::symbols::{Frame, FrameKind, fold_to_package};
 use gpumemtrace_recorder::words::{counted, percent};
 use serde_json::{Value, json};
 
@@ -41,17 +41,7 @@ pub fn stack_of(page: &mut Page, site: &Site) {
 
 /// The user's frames, innermost first, after the line of a package that did the work.
 pub fn stack(page: &mut Page, indent: &str, frames: &[Frame]) {
-    let mut shown: Vec<&Frame> = Vec::new();
-    for line in fold(frames) {
-        if let Folded::Frame(frame) = line {
-            shown.push(frame);
-        }
-    }
-    if let Some(line) = package_line(frames).filter(|line| !shown.contains(line)) {
-        // What the user's line called is then only a wrapper.
-        shown.retain(|frame| frame.role == Role::User);
-        shown.insert(0, line);
-    }
+    let shown = fold_to_package(frames);
     for frame in shown.iter().take(STACK_LINES) {
         page.line(Tone::Faint, format!("{indent}{frame}"));
     }

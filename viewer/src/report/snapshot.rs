@@ -1,10 +1,11 @@
 //! Every segment and block at one moment, as text and as data.
 
+use super::anatomy;
 use super::parts::{self, card_json, memory_name, seconds, stack_json};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, Bytes, StackId};
-use gpumemtrace_recorder::model::{DeviceMemory, Model, Owner, Segment, Snapshot};
+use gpumemtrace_recorder::model::{Categories, DeviceMemory, Model, Owner, Segment, Snapshot};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -16,6 +17,11 @@ pub fn text(model: &Model, snapshot: &Snapshot, colour: bool) -> String {
     let (time, position) = (duration(snapshot.time), count(snapshot.position));
     page.section(Tone::Heading, format!("{} after {time}, at event {position}", model.name()));
     parts::sites(&mut page, &model.sites().group(snapshot.blocks()), MOST_SITES);
+    let anatomy = model.anatomy(snapshot.blocks(), snapshot.position);
+    if anatomy::is_telling(&anatomy) {
+        page.section(Tone::Heading, "What that is");
+        anatomy::in_full(&mut page, &anatomy, MOST_SITES);
+    }
     for memory in &snapshot.devices {
         parts::card(&mut page, &parts::gpu_name(model, memory.device), &memory.card);
         holes(&mut page, model, memory);
@@ -95,6 +101,7 @@ fn list(page: &mut Page, segment: &Segment, line: impl Fn(&Block) -> String) {
 /// Blocks refer to their stacks by number, since many share one.
 struct Data<'a> {
     snapshot: &'a Snapshot,
+    categories: Categories<'a>,
     stacks: Vec<StackId>,
     numbers: BTreeMap<StackId, usize>,
 }
@@ -115,6 +122,7 @@ impl Data<'_> {
                 "memory": memory_name(block.kind),
                 "age": seconds(self.snapshot.time.saturating_sub(block.born)),
                 "stream": block.stream,
+                "category": block.is_in_use().then(|| self.categories.of(block)),
                 "pending_free": block.flags.contains(AllocFlags::PENDING_FREE),
                 "pinned_bytes": pinned.get(&block.serial).unwrap_or(&0),
                 "stack": self.stack(block.stack),
@@ -154,7 +162,12 @@ impl Data<'_> {
 }
 
 pub fn data(model: &Model, snapshot: &Snapshot) -> Value {
-    let mut data = Data { snapshot, stacks: Vec::new(), numbers: BTreeMap::new() };
+    let mut data = Data {
+        snapshot,
+        categories: model.categories_at(snapshot.position),
+        stacks: Vec::new(),
+        numbers: BTreeMap::new(),
+    };
     let devices = Value::from_iter(snapshot.devices.iter().map(|memory| data.device(memory)));
     let apart = data.blocks(&snapshot.apart, &BTreeMap::new());
     json!({
@@ -162,6 +175,7 @@ pub fn data(model: &Model, snapshot: &Snapshot) -> Value {
         "pid": model.process().pid,
         "time": seconds(snapshot.time),
         "event": snapshot.position,
+        "anatomy": anatomy::json(model, &model.anatomy(snapshot.blocks(), snapshot.position)),
         "devices": devices,
         "apart": apart,
         "stacks": Value::from_iter(data.stacks.iter().map(|&id| stack_json(&model.symbols().stack(id)))),

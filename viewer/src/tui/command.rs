@@ -96,6 +96,7 @@ pub enum Command {
     SelectBlock(u64),
     ToggleNode(u64),
     FlipTree,
+    TogglePython,
     ToggleFrames,
     /// A process of the job, and one of its devices.
     Watch(usize, u8),
@@ -167,6 +168,7 @@ impl Command {
             Char('x') => Self::SwitchAxis,
             Char('b') => Self::FlipTree,
             Char('a') => Self::ToggleFrames,
+            Char('y') => Self::TogglePython,
             Char('r') => Self::CycleGpu(1),
             Char('R') => Self::CycleGpu(-1),
             code => Self::Gesture(Gesture::of_key(code)?),

@@ -54,7 +54,7 @@ impl Category {
 /// Tells the category of blocks that are live at one moment.
 #[derive(Clone, Copy)]
 pub struct Categories<'a> {
-    model: &'a Model,
+    pub(super) model: &'a Model,
     pub(super) lifetimes: &'a Lifetimes,
     weights: &'a KnownWeights,
 }
@@ -122,6 +122,7 @@ impl Model {
     }
 
     pub(super) fn stack_facts(&self, stack: StackId) -> StackFacts {
+        let stack = self.trace().dictionary().plain_stack(stack);
         *self.derived(stack.0 as usize, || {
             let frames = self.symbols().python_stack(stack);
             let calls =

@@ -7,7 +7,7 @@ mod operator;
 
 pub use category::{Categories, Category};
 pub use modules::{CalledModule, ModulePath, ModuleShare};
-pub use operator::Operator;
+pub use operator::{ForwardLine, Operator};
 
 use super::site::by_stack;
 use super::{Model, Site};
@@ -37,10 +37,11 @@ pub struct Anatomy {
     pub largest: Vec<Block>,
 }
 
-/// The blocks of one category from one place.
+/// The blocks of one category from one place. A place's activations and temporaries count as one.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Portion {
+    /// That of most of its bytes.
     pub category: Category,
     pub place: Place,
     pub bytes: u64,
@@ -58,12 +59,18 @@ pub enum Place {
     /// The innermost line of the model, a package or the user, and the module that it is part of.
     Line(Frame, Option<ModulePath>),
     /// An autograd node, and the line of the forward pass that it is for.
-    Node(String, Option<Frame>),
+    Node(String, Option<ForwardLine>),
     /// A library's own memory.
     Library(Arc<str>),
     /// A framework's buffers, by what they are for.
     Buffer(&'static str),
     Unknown,
+}
+
+impl Anatomy {
+    pub fn bytes(&self) -> u64 {
+        crate::total(self.categories.values().copied())
+    }
 }
 
 impl Model {
@@ -87,7 +94,7 @@ impl Model {
         let shares = modules::assign(self, &stacks);
 
         let mut places: FxHashMap<(StackId, bool), Place> = FxHashMap::default();
-        let mut groups: BTreeMap<(Category, Place), Vec<Block>> = BTreeMap::new();
+        let mut groups: BTreeMap<(Category, Place), Vec<(Category, Block)>> = BTreeMap::new();
         for &(category, block) in &sorted {
             let find = || self.place(block, shares.get(&block.stack), &categories);
             let place = match is_state(category) {
@@ -96,9 +103,14 @@ impl Model {
                     places.entry((block.stack, block.is_tensor())).or_insert_with(find).clone()
                 }
             };
-            groups.entry((category, place)).or_default().push(*block);
+            let kind =
+                if category == Category::Temporaries { Category::Activations } else { category };
+            groups.entry((kind, place)).or_default().push((category, *block));
         }
-        let portion = |((category, place), blocks): ((Category, Place), Vec<Block>)| {
+        let portion = |((_, place), members): ((Category, Place), Vec<(Category, Block)>)| {
+            let category =
+                ranked(members.iter().map(|(category, block)| (*category, block.size)))[0].0;
+            let blocks: Vec<Block> = members.into_iter().map(|member| member.1).collect();
             let bytes = crate::total(blocks.iter().map(|block| block.size));
             Portion {
                 category,
@@ -119,7 +131,7 @@ impl Model {
         let operator = |block: &Block| Some((self.operator(block.stack)?.name.clone(), block.size));
         let empty = Category::ALL.map(|category| (category, 0));
         Anatomy {
-            categories: ranked(parts.iter().map(|it| (it.category, it.bytes)).chain(empty))
+            categories: ranked(sorted.iter().map(|it| (it.0, it.1.size)).chain(empty))
                 .into_iter()
                 .collect(),
             modules: ranked(in_model.map(|part| (part.place.clone(), part.bytes))),
@@ -150,7 +162,7 @@ impl Model {
             (Some(BufferUse::Workspace(library)), ..) => Place::Library(library.into()),
             (Some(BufferUse::Communication(name)), ..) => Place::Buffer(name),
             (.., Some(node), _) => {
-                Place::Node(node.name.clone(), categories.forward_line(self, block))
+                Place::Node(node.name.clone(), categories.forward_line(block.stack, block.size))
             }
             (.., Some(share)) if !share.is_own_code => Place::Module(share.clone()),
             _ => line()

@@ -10,7 +10,7 @@ mod travel;
 
 pub use filter::{Filter, Matches};
 pub use present::Present;
-pub use subject::{Findings, Leaks, Source, Subject, squeezed};
+pub use subject::{Findings, Leaks, Source, Subject, grouping_name, squeezed};
 pub use travel::SPEEDS;
 
 use super::command::{Command, Gesture, Selection, View, Way};
@@ -55,6 +55,8 @@ pub struct App {
     selections: FxHashMap<View, Selection>,
     pub grouping: Grouping,
     pub map_by_age: bool,
+    /// Stacks show every Python frame, and no native one.
+    pub python_only: bool,
     pub map_zoom: u32,
     selected_address: Option<u64>,
     pub shape: TreeShape,
@@ -102,6 +104,7 @@ impl App {
             selections: FxHashMap::default(),
             grouping: Grouping::Site,
             map_by_age: false,
+            python_only: false,
             map_zoom: 0,
             selected_address: None,
             shape: TreeShape::default(),
@@ -218,14 +221,25 @@ impl App {
             }
             Command::ResetZoom => (self.zoomed, self.map_zoom) = (None, 0),
             Command::SwitchAxis => self.switch_axis(None),
-            Command::RecolourMap => self.map_by_age ^= true,
+            Command::RecolourMap => {
+                // Age comes between the first grouping and the second.
+                let was_by_age = self.map_by_age;
+                self.map_by_age = !was_by_age && self.grouping == GROUPINGS[0];
+                if !self.map_by_age {
+                    self.grouping = cycled(&GROUPINGS, &self.grouping, 1);
+                }
+            }
+            Command::TogglePython => self.python_only ^= true,
             Command::SelectBlock(address) => self.selected_address = Some(address),
             Command::ToggleNode(key) => _ = self.toggled.remove(&key) || self.toggled.insert(key),
             Command::FlipTree => {
                 self.shape.bottom_up ^= true;
                 self.selections.remove(&View::Tree);
             }
-            Command::ToggleFrames => self.toggle_frames(),
+            Command::ToggleFrames => {
+                self.python_only = false;
+                self.toggle_frames();
+            }
             Command::Watch(process, device) => {
                 self.switch(process, device, self.subject.by_events, None);
                 self.view = View::Overview;

@@ -7,12 +7,23 @@ use gpumemtrace_recorder::model::{Grouping, Job, Model, Progress, Span, Timeline
 use gpumemtrace_recorder::trace::Ended;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// More columns than a terminal has.
 pub const RESOLUTION: usize = 1024;
-pub const GROUPINGS: [Grouping; 3] = [Grouping::Site, Grouping::Category, Grouping::Library];
+pub const GROUPINGS: [Grouping; 5] =
+    [Grouping::Site, Grouping::Category, Grouping::Module, Grouping::Operator, Grouping::Library];
+
+pub fn grouping_name(grouping: Grouping) -> &'static str {
+    match grouping {
+        Grouping::Site => "call site",
+        Grouping::Category => "category",
+        Grouping::Module => "module",
+        Grouping::Operator => "operator",
+        Grouping::Library => "library",
+    }
+}
 
 /// What the user asked to see.
 #[derive(Clone, Default)]
@@ -67,7 +78,7 @@ pub struct Subject {
     /// The position and time of the peak, or of the highest moment that the trace still has.
     pub peak: (u64, u64),
     /// For each of [`GROUPINGS`], its parts, the largest first.
-    rankings: [Vec<Part>; 3],
+    rankings: [OnceLock<Vec<Part>>; GROUPINGS.len()],
 }
 
 pub struct Part {
@@ -105,13 +116,10 @@ impl Subject {
             }
             false => (highest.position, highest.time),
         };
-        let coarse = squeezed(&whole, RESOLUTION / 4);
-        let mut rankings = GROUPINGS.map(|grouping| rank(model, &coarse, grouping));
-        let culprit = model.fatal_failure().and_then(|it| model.verdict(it).culprits.first());
-        if let Some(label) = culprit.map(|culprit| culprit.site.origin.to_string()) {
-            rankings[0].sort_by_key(|part| part.label != label);
-        }
-        Some(Self { job, process, device, by_events, whole, peak, rankings })
+        let subject =
+            Self { job, process, device, by_events, whole, peak, rankings: Default::default() };
+        subject.ranking(Grouping::Site);
+        Some(subject)
     }
 
     pub fn model(&self) -> &Model {
@@ -124,7 +132,16 @@ impl Subject {
     }
 
     pub fn ranking(&self, grouping: Grouping) -> &[Part] {
-        &self.rankings[GROUPINGS.iter().position(|it| *it == grouping).unwrap_or(0)]
+        let index = GROUPINGS.iter().position(|it| *it == grouping).unwrap_or(0);
+        self.rankings[index].get_or_init(|| {
+            let model = self.model();
+            let mut parts = rank(model, &squeezed(&self.whole, RESOLUTION / 4), grouping);
+            let culprit = model.fatal_failure().and_then(|it| model.verdict(it).culprits.first());
+            if let Some(label) = culprit.map(|culprit| culprit.site.origin.to_string()) {
+                parts.sort_by_key(|part| part.label != label);
+            }
+            parts
+        })
     }
 
     /// The whole axis.

@@ -7,7 +7,7 @@ use crate::tui::canvas::{
     Canvas, cell, from_column, row, split_bottom, split_left, split_top, with_details,
 };
 use crate::tui::command::{Command, Gesture, Way};
-use crate::tui::state::App;
+use crate::tui::state::{App, grouping_name};
 use crate::tui::theme::Theme;
 use crate::tui::widgets::{letter, list, series_of, swatch};
 use gpumemtrace_capture::ledger::Block;
@@ -28,7 +28,7 @@ pub const PAGE: Page = Page {
         ("←→", "time"),
         ("Space", "play"),
         ("+-", "zoom"),
-        ("c", "site/age"),
+        ("c", "colour by"),
         ("Enter", "to its birth"),
         ("PgUp/Dn", "segment"),
         (",.", "event"),
@@ -132,7 +132,7 @@ impl<'a> Painter<'a> {
         Self {
             app,
             theme,
-            palette: app.palette(Grouping::Site),
+            palette: app.palette(app.grouping),
             series: FxHashMap::default(),
             selected: app.selected_block(),
             pins: pins.map(|pin| &pin.block).collect(),
@@ -146,9 +146,9 @@ impl<'a> Painter<'a> {
             let is_young = |&&(_, share): &&(usize, u64)| now.saturating_sub(born) <= now / share;
             return AGES.iter().find(is_young).map_or(0, |&(series, _)| series);
         }
-        *self.series.entry((block.stack, block.is_tensor())).or_insert_with(|| {
-            series_of(&self.palette, &app.model().sites().origin_of(block).to_string())
-        })
+        let label = |key: &(StackId, bool)| app.model().label(*key, app.grouping);
+        let series = self.series.entry((block.stack, block.is_tensor()));
+        *series.or_insert_with_key(|key| series_of(&self.palette, &label(key)))
     }
 
     /// The present and the block's birth, on the axis.
@@ -219,7 +219,7 @@ impl<'a> Painter<'a> {
 
     fn legend(&self, canvas: &mut Canvas, area: Rect) {
         if !self.app.map_by_age {
-            timeline::legend(canvas, area, self.app, Grouping::Site);
+            timeline::legend(canvas, area, self.app, self.app.grouping);
         }
     }
 
@@ -237,7 +237,9 @@ impl<'a> Painter<'a> {
                 line.push_span(format!(" {age} "));
             }
         } else if !has_legend {
-            line.push_span(Span::styled("a b c: sites, as in Overview ", theme.faint()));
+            let by =
+                if app.grouping == Grouping::Site { "sites" } else { grouping_name(app.grouping) };
+            line.push_span(Span::styled(format!("a b c: {by}, as in Overview "), theme.faint()));
         }
         line.extend([Span::styled("░", theme.warning()), " hole  ◆ pins one  ".into()]);
         line.push_span(format!("cell {}", Bytes(cell_bytes)));

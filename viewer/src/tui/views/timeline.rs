@@ -2,7 +2,7 @@
 
 use super::{Page, filter_note};
 use crate::tui::canvas::{Canvas, row, split_bottom, split_left, split_top};
-use crate::tui::state::App;
+use crate::tui::state::{App, grouping_name};
 use crate::tui::theme::Theme;
 use crate::tui::widgets::{chart, sparkline, swatch, with_site};
 use gpumemtrace_capture::{Bytes, MemoryKind};
@@ -61,11 +61,7 @@ fn outline(canvas: &mut Canvas, area: Rect, app: &App) {
 
 /// The box around a chart. It names the card's size, which may be far above the chart's top.
 pub fn panel(canvas: &mut Canvas, area: Rect, app: &App) -> Rect {
-    let grouping = match app.grouping {
-        Grouping::Site => "call site",
-        Grouping::Category => "category",
-        Grouping::Library => "library",
-    };
+    let grouping = grouping_name(app.grouping);
     let length = app.window().end - app.window().start;
     let stretch = match (app.subject.has_time_axis(), &app.zoomed) {
         (true, None) => String::new(),

@@ -3,10 +3,10 @@
 use super::{Page, filter_note, nothing};
 use crate::tui::canvas::{Canvas, with_details};
 use crate::tui::command::Command;
-use crate::tui::state::App;
+use crate::tui::state::{App, grouping_name};
 use crate::tui::widgets::{list, meter, stack};
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::model::{CallNode, CallTree};
+use gpumemtrace_recorder::model::{CallNode, CallTree, Grouping};
 use gpumemtrace_recorder::words::{counted, percent};
 use ratatui::layout::Rect;
 use ratatui::text::{Line, Span};
@@ -20,6 +20,8 @@ pub const PAGE: Page = Page {
         ("↑↓", "row"),
         ("Enter", "open/close"),
         ("b", "flip"),
+        ("c", "group"),
+        ("y", "Python"),
         ("a", "all frames"),
         ("/", "filter"),
         ("←→", "time"),
@@ -38,13 +40,16 @@ struct Row<'a> {
 
 fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let (theme, mut admits) = (canvas.theme, app.filter.for_blocks(app.model()));
-    let tree =
-        app.model().sites().call_tree(app.present.blocks().filter(|it| admits(it)), app.shape);
+    let blocks = app.present.blocks().filter(|it| admits(it));
+    let tree = app.model().grouped_tree(blocks, app.shape, app.grouping, app.python_only);
     let (rows, all) =
         (rows(app, &tree, if area.height >= 36 { 50 } else { 10 }), tree.nodes[0].bytes);
     let (area, aside) = with_details(area, 7);
     let shape = if app.shape.bottom_up { "allocating line, then callers" } else { "call path" };
-    let inner = canvas.panel(area, format!("{} in use, by {shape}", Bytes(all)), &filter_note(app));
+    let group =
+        (app.grouping != Grouping::Site).then(|| format!("{} and ", grouping_name(app.grouping)));
+    let title = format!("{} in use, by {}{shape}", Bytes(all), group.unwrap_or_default());
+    let inner = canvas.panel(area, title, &filter_note(app));
     let line = |index: usize| {
         let Row { node, guides, is_open, .. } = &rows[index];
         let mut line = Line::from(format!("{:>8} ", Bytes(node.bytes)));

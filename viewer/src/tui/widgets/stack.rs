@@ -30,14 +30,14 @@ pub fn frame_spans(app: &App, theme: Theme, frame: &Frame) -> Vec<Span<'static>>
 /// A stack, innermost first. `…` stands for the library frames that are folded away.
 pub fn lines(app: &App, theme: Theme, stack: StackId) -> Vec<Line<'static>> {
     let symbols = app.model().symbols();
-    let frames = match app.shape.unfolded {
-        true => symbols.stack(stack),
-        false => symbols.own_stack(stack).into(),
+    let python = if app.python_only { symbols.python_stack(stack) } else { Vec::new() };
+    let shows_all = app.shape.unfolded || !python.is_empty();
+    let frames = match (python.is_empty(), app.shape.unfolded) {
+        (false, _) => python.into(),
+        (true, true) => symbols.stack(stack),
+        (true, false) => symbols.own_stack(stack).into(),
     };
-    let rows = match app.shape.unfolded {
-        true => frames.iter().map(Folded::Frame).collect(),
-        false => fold(&frames),
-    };
+    let rows = if shows_all { frames.iter().map(Folded::Frame).collect() } else { fold(&frames) };
     if rows.is_empty() {
         return vec![Line::styled("No stack was recorded.", theme.faint())];
     }

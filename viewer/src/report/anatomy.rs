@@ -1,0 +1,141 @@
+//! What the memory is, as text and as JSON.
+
+use crate::text::{Page, Tone};
+use gpumemtrace_capture::Bytes;
+use gpumemtrace_recorder::model::{Anatomy, Category, Model, Origin, Place, Portion};
+use gpumemtrace_recorder::words::counted;
+use serde_json::{Value, json};
+
+const MOST_IN_JSON: usize = 50;
+const MOST_OPERATORS: usize = 5;
+/// A part gets a row if it has one part in this many of the memory.
+const ROW_DIVISOR: u64 = 50;
+
+/// Whether it says more than the sites do.
+pub fn is_telling(anatomy: &Anatomy) -> bool {
+    let known = anatomy.parts.iter().filter(|part| part.category != Category::Other);
+    known.map(|part| u128::from(part.bytes)).sum::<u128>() * 4 > u128::from(anatomy.bytes())
+}
+
+/// Up to `rows` lines, which add up to all the memory. A part names the user's line that led to it,
+/// unless that is `named`, or that of the part before. Returns the lines that were named.
+pub fn table<'a>(
+    page: &mut Page,
+    anatomy: &'a Anatomy,
+    rows: usize,
+    mut named: Option<&'a Origin>,
+) -> Vec<&'a Origin> {
+    let (state, others): (Vec<&Portion>, Vec<&Portion>) =
+        anatomy.parts.iter().partition(|part| part.place == Place::Whole);
+    let room = rows.saturating_sub(1 + usize::from(!state.is_empty()));
+    let large =
+        others.iter().take_while(|part| part.bytes >= anatomy.bytes() / ROW_DIVISOR).count();
+    let (shown, rest) =
+        others.split_at(if others.len() <= room + 1 { large } else { large.min(room) });
+
+    let mut lines: Vec<(u64, &str, String)> = Vec::new();
+    let mut origins = Vec::from_iter(named);
+    for part in shown {
+        let mut text = part.place.to_string();
+        let origin = &*part.site.origin;
+        let is_own_line =
+            matches!(&part.place, Place::Line(line, _) if origin.line.as_ref() == Some(line));
+        if is_own_line {
+            text =
+                if matches!(part.place, Place::Line(_, None)) { origin.to_string() } else { text };
+        } else if named != Some(origin)
+            && origin.line.is_some()
+            && !matches!(part.place, Place::Library(_))
+        {
+            text += &format!(", at {}", origin.brief());
+        }
+        if !matches!(part.place, Place::Library(_)) {
+            named = Some(origin);
+            origins.push(origin);
+        }
+        lines.push((part.bytes, part.category.label(), text));
+    }
+    match state[..] {
+        [] => {}
+        [only] => lines.push((
+            only.bytes,
+            only.category.label(),
+            format!("at {}", only.site.origin.brief()),
+        )),
+        _ => lines.push((sum(&state), "the model", by_category(&state, 3))),
+    }
+    origins.extend(state.first().filter(|_| state.len() == 1).map(|part| &*part.site.origin));
+    lines.sort_by_key(|line| std::cmp::Reverse(line.0));
+    if sum(rest) >= anatomy.bytes() / (10 * ROW_DIVISOR) && !rest.is_empty() {
+        lines.push((
+            sum(rest),
+            "the rest",
+            format!("{}: {}", counted(rest.len() as u64, "part"), by_category(rest, 2)),
+        ));
+    }
+    let width = lines.iter().map(|line| line.1.len()).max().unwrap_or(0);
+    for (bytes, category, text) in lines {
+        page.paragraph(Tone::Plain, &format!("  {:>9}  {category:<width$}  ", Bytes(bytes)), text);
+    }
+    origins
+}
+
+fn sum(parts: &[&Portion]) -> u64 {
+    parts.iter().map(|part| part.bytes).fold(0, u64::saturating_add)
+}
+
+/// `weights 3.16 GiB, optimizer state 6.32 GiB`, for the largest `most`.
+fn by_category(parts: &[&Portion], most: usize) -> String {
+    let bytes =
+        |category| parts.iter().filter(|it| it.category == category).map(|it| it.bytes).sum();
+    let mut sums: Vec<(Category, u64)> = Category::ALL.map(|it| (it, bytes(it))).into();
+    sums.retain(|it| it.1 > 0);
+    sums.sort_by_key(|it| std::cmp::Reverse(it.1));
+    let named = sums
+        .iter()
+        .take(most)
+        .map(|&(category, bytes)| format!("{} {}", category.label(), Bytes(bytes)));
+    named.collect::<Vec<_>>().join(", ")
+}
+
+/// The table, and then the operators.
+pub fn in_full(page: &mut Page, anatomy: &Anatomy, rows: usize) {
+    table(page, anatomy, rows, None);
+    let operators = anatomy.operators.iter().take(MOST_OPERATORS);
+    let named: Vec<_> =
+        operators.map(|(name, bytes)| format!("{name} {}", Bytes(*bytes))).collect();
+    if named.len() > 1 {
+        page.paragraph(Tone::Plain, "  By operator: ", named.join(", "));
+    }
+}
+
+pub fn json(_model: &Model, anatomy: &Anatomy) -> Value {
+    let module = |(place, bytes): &(Place, u64)| {
+        let (name, class, line) = match place {
+            Place::Module(share) => (share.path.name.clone(), Some(&share.path.class), None),
+            Place::Line(line, Some(path)) => {
+                (path.name.clone(), Some(&path.class), Some(line.to_string()))
+            }
+            other => (other.to_string(), None, Some(other.to_string())),
+        };
+        json!({ "name": name, "class": class, "bytes": bytes, "line": line })
+    };
+    let operator = |(name, bytes): &(String, u64)| json!({ "name": name, "bytes": bytes });
+    let part = |part: &Portion| {
+        json!({
+            "category": part.category,
+            "place": (part.place != Place::Whole).then(|| part.place.to_string()),
+            "bytes": part.bytes,
+            "blocks": part.blocks.len(),
+            "site": part.site.origin.to_string(),
+        })
+    };
+    let tensors = anatomy.largest.iter().map(|block| json!({ "bytes": block.size }));
+    json!({
+        "categories": anatomy.categories,
+        "modules": Value::from_iter(anatomy.modules.iter().take(MOST_IN_JSON).map(module)),
+        "operators": Value::from_iter(anatomy.operators.iter().take(MOST_IN_JSON).map(operator)),
+        "tensors": Value::from_iter(tensors),
+        "parts": Value::from_iter(anatomy.parts.iter().take(MOST_IN_JSON).map(part)),
+    })
+}
