@@ -4,8 +4,10 @@ mod card;
 mod commands;
 #[path = "../common/mod.rs"]
 mod common;
+mod first_screen;
 mod jobs;
 mod leaks;
+mod neighbours;
 mod real;
 mod support;
 mod verdicts;

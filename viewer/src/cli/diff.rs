@@ -67,6 +67,10 @@ fn split(word: &Path, usual: When) -> Result<(Option<&Path>, When)> {
 
 /// Those of a job's processes that have such a moment, each with it.
 fn moments(job: &Job, when: When) -> Result<Vec<(&Model, Moment)>> {
+    // The blocks of the peak are known even where the size cap has dropped its events.
+    if when == When::Peak {
+        return Ok(job.processes.iter().map(|model| (model, model.peak())).collect());
+    }
     let each = job.processes.iter().map(|model| Ok((model, when.find(model)?)));
     let (found, missing): (Vec<Result<_>>, Vec<_>) = each.partition(Result::is_ok);
     if found.is_empty() { missing } else { found }.into_iter().collect()

@@ -167,3 +167,28 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_overview_has_the_reports_headline() {
+    Viewer::of_snapshot("cycles").find("No failure, but memory is freed late");
+}
+
+#[test]
+fn the_timeline_map_and_tree_group_by_category_module_and_operator() {
+    let mut viewer = Viewer::of_snapshot("healthy");
+    viewer.size = (160, 50);
+    viewer.press("2c").find("In use by category");
+    viewer.find("optimizer state");
+    viewer.press("3").find("activations");
+    viewer.press("4").find("by category and call path");
+    viewer.press("c").find("by module and call path");
+    viewer.press("c").find("multi_head_attention_forward");
+}
+
+#[test]
+fn the_tree_can_show_every_python_frame() {
+    let mut viewer = Viewer::of_snapshot("healthy");
+    viewer.size = (160, 50);
+    assert!(!viewer.press("4").screen().contains("_call_impl"));
+    viewer.press("y").find("_call_impl");
+}

@@ -1,0 +1,122 @@
+//! What the first screen says of jobs on real libraries, from their stored traces.
+
+use crate::common::{gpumemtrace, report, succeed};
+use crate::support::*;
+use serde_json::Value;
+use std::path::PathBuf;
+
+const GIB: f64 = (1u64 << 30) as f64;
+
+fn stored(name: &str) -> PathBuf {
+    fixture(&format!("verdicts/{name}.gmt"))
+}
+
+fn text(name: &str) -> String {
+    succeed(gpumemtrace().arg("report").arg(stored(name)))
+}
+
+fn gibibytes(bytes: &Value) -> f64 {
+    (bytes.as_f64().unwrap() / GIB * 10.0).round() / 10.0
+}
+
+#[test]
+fn empty_segments_that_outlive_a_flush_are_in_a_private_pool() {
+    let report = report(&stored("h200/graphs_per_shape"));
+    assert_eq!(fatal(&report)["cause"], "graph_pool");
+    assert!(fatal(&report)["advice"].to_string().contains("for each new shape"));
+}
+
+#[test]
+fn one_frameworks_cache_is_not_anothers_fragmentation() {
+    assert_eq!(fatal(&report(&stored("h200/whole_card_streams")))["cause"], "idle_cache");
+    let text = text("h200/whole_card_streams");
+    assert_on_first_screen(&text, "131 GiB lies idle in PyTorch's cache");
+    assert_on_first_screen(&text, "at least 30 streams");
+}
+
+#[test]
+fn a_librarys_attempts_are_one_failure_and_a_cap_has_its_own_breakdown() {
+    let report = report(&stored("h200/eval_with_grad"));
+    let failure = fatal(&report);
+    assert_eq!((list(&report["ooms"]).len(), &failure["attempts"]), (1, &30.into()));
+    assert_eq!(failure["outcome"], "fatal");
+    assert!(failure["advice"][0].as_str().unwrap().contains("no_grad"), "{:#}", failure["advice"]);
+    assert_eq!(gibibytes(&failure["cap"]["total_bytes"]), 6.0);
+    let text = text("h200/eval_with_grad");
+    assert!(text.contains("The cap on GPU 0") && !text.contains("other processes"), "{text}");
+}
+
+#[test]
+fn advice_asserts_only_what_the_trace_shows() {
+    let plans = text("h200/fft_plans");
+    assert_on_first_screen(&plans, "cufft_plan_cache");
+    assert!(!plans.contains("empty_cache"), "{plans}");
+    for name in ["h200/kept_tracebacks", "h200/whole_card_logits"] {
+        assert!(!text(name).contains("no_grad"), "{name}");
+    }
+}
+
+#[test]
+fn a_pool_that_was_not_seen_into_gets_no_all_clear() {
+    assert_on_first_screen(
+        &text("h200/whole_card_jax"),
+        "inside JAX's pool could not have been seen",
+    );
+}
+
+#[test]
+fn the_line_that_holds_nearly_all_is_opened_up() {
+    let report = report(&stored("h200/whole_card_logits"));
+    let anatomy = &fatal(&report)["anatomy"];
+    let largest = list(&anatomy["parts"])[..3].iter();
+    let largest: Vec<_> =
+        largest.map(|it| (it["place"].as_str().unwrap(), gibibytes(&it["bytes"]))).collect();
+    let mlp = ("forward (modeling_llama.py:175)", 36.0);
+    let head = ("forward (modeling_llama.py:480)", 13.9);
+    assert_eq!(largest, [mlp, ("ForCausalLMLoss (loss_utils.py:59)", 27.8), head]);
+    let categories = anatomy["categories"].as_object().unwrap();
+    assert_eq!([&categories["weights"], &categories["optimizer"]].map(gibibytes), [3.2, 6.3]);
+    let sum: u64 = categories.values().map(|it| it.as_u64().unwrap()).sum();
+    assert_eq!(fatal(&report)["room"]["in_use_bytes"], sum);
+    assert_eq!(anatomy["operators"][0]["name"], "linear");
+    assert_on_first_screen(&text("h200/whole_card_logits"), "27.8 GiB temporaries ForCausalLMLoss");
+}
+
+#[test]
+fn the_backward_pass_names_its_node_and_the_forward_line() {
+    let text = text("cases/in_place_on_a_slice");
+    for node in ["CopySlices", "DivBackward0"] {
+        assert_on_first_screen(
+            &text,
+            &format!("{node}, the backward of in_place_on_a_slice.py:16"),
+        );
+    }
+}
+
+#[test]
+fn gradients_are_told_from_the_backward_passs_temporaries() {
+    let path = fixture("traces/native_leak.gmt");
+    let categories = &report(&path)["processes"][0]["peak"]["anatomy"]["categories"];
+    let steps = ["step:5", "step:6"].map(|at| {
+        let data = succeed(gpumemtrace().args(["snapshot", "--json", "--at", at]).arg(&path));
+        serde_json::from_str::<Value>(&data).unwrap()["anatomy"]["categories"]["weights"].clone()
+    });
+    assert_eq!(steps, [categories["weights"].clone(), categories["weights"].clone()]);
+    assert!(categories["gradients"].as_u64() <= categories["weights"].as_u64(), "{categories:#}");
+}
+
+#[test]
+fn every_output_has_the_same_headline() {
+    let folder = tempfile::TempDir::new().unwrap();
+    for (name, words) in
+        [("cycles", "freed late"), ("kept_graphs", "a leak"), ("inference", "nothing")]
+    {
+        let (path, picture) =
+            (fixture(&format!("traces/{name}.gmt")), folder.path().join(format!("{name}.svg")));
+        let headline = report(&path)["headline"]["text"].as_str().unwrap().to_owned();
+        assert!(headline.contains(words), "{headline}");
+        assert!(succeed(gpumemtrace().arg("report").arg(&path)).starts_with(&headline));
+        succeed(gpumemtrace().arg("export").arg(&path).arg("-o").arg(&picture));
+        assert!(std::fs::read_to_string(picture).unwrap().contains(&headline), "{name}");
+    }
+}
