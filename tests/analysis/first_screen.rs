@@ -78,7 +78,7 @@ fn the_line_that_holds_nearly_all_is_opened_up() {
     assert_eq!([&categories["weights"], &categories["optimizer"]].map(gibibytes), [3.2, 6.3]);
     let sum: u64 = categories.values().map(|it| it.as_u64().unwrap()).sum();
     assert_eq!(fatal(&report)["room"]["in_use_bytes"], sum);
-    assert_eq!(anatomy["operators"][0]["name"], "linear");
+    assert_eq!(anatomy["operators"][1]["name"], "linear");
     assert_on_first_screen(&text("h200/whole_card_logits"), "27.8 GiB temporaries ForCausalLMLoss");
 }
 

@@ -80,7 +80,7 @@ impl Categories<'_> {
         Some(ForwardLine { line, until: None })
     }
 
-    /// An in-place operator allocates nothing. It ran after the line that made the tensor which it
+    /// An in-place operator seldom allocates. It ran after the line that made the tensor which it
     /// changed, and before the next line that allocated.
     fn lines_after_tensor_of(&self, size: u64) -> Option<ForwardLine> {
         let forward = &self.lifetimes.forward;
@@ -93,10 +93,13 @@ impl Categories<'_> {
         let before = self.model.symbols().python_stack(made.0);
         let own_line = |stack| self.model.sites.origin(stack, true).line.clone();
         let line = before.iter().find(|it| Some(*it) == own_line(made.0).as_ref())?;
-        let mut later = forward[index..].iter().filter_map(|it| own_line(it.0));
-        let next =
-            later.find(|it| it != line).filter(|it| it.file == line.file && it.line > line.line)?;
+        let mut later = forward[index..].iter().filter_map(|it| Some((it.0, own_line(it.0)?)));
+        let (stack, next) = later
+            .find(|it| it.1 != *line)
+            .filter(|(_, it)| it.file == line.file && it.line > line.line)?;
+        let is_in_place = self.model.operator(stack).is_some_and(|it| it.name.ends_with('_'));
         let (first, last) = match (line.line?, next.line?) {
+            (_, next) if is_in_place => (next, next),
             (made, next) if next - made > 1 => (made + 1, next - 1),
             adjacent => adjacent,
         };
