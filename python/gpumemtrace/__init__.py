@@ -1,6 +1,6 @@
 """Names for the stretches and moments of a program that gpumemtrace records.
 
-Without the preloaded library, both functions do nothing.
+Without the preloaded library, these functions do nothing.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
-__all__ = ["mark", "phase"]
+__all__ = ["look", "mark", "phase"]
 
 
 def _find_library() -> ctypes.CDLL | None:
@@ -40,6 +40,12 @@ def phase(name: str) -> Iterator[None]:
         yield
     finally:
         _library.gpumemtrace_phase_end(key)
+
+
+def look() -> bool:
+    """Records what keeps each tensor now, for `gpumemtrace snapshot` and the report. Returns whether it could."""
+    # The look runs Python code, so the interpreter's lock must stay held.
+    return _library is not None and bool(ctypes.PyDLL(None).gpumemtrace_look())
 
 
 def mark(name: str) -> None:

@@ -1,0 +1,1 @@
+"""The agent that the preloaded library runs inside a Python program, to see what keeps its tensors."""

@@ -1,0 +1,156 @@
+"""One look at what keeps the program's tensors, and the record of it. docs/trace-format.md describes the record."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from types import FrameType
+from typing import Any, Callable
+
+from . import kinds
+from .arrays import Memory
+from .modules import ModuleNames
+from .objects import name_of
+from .orphans import claim_orphans
+from .paths import Paths, link
+from .roots import Roots, namespaces
+from .walk import ROLES, OutOfTimeError, Walk
+
+# How far a look goes: to the models and optimizers at hand; to all that the program's variables lead to; everywhere.
+GLANCE, NEAR, WHOLE = "glance", "near", "whole"
+
+# Processor time. With the rest, which is freeing what it built, a look stays under two seconds.
+_SECONDS_TO_WALK, _SECONDS_TO_DESCRIBE = 1.2, 0.4
+_GLANCE_OBJECTS = 1500
+# Listing a larger heap would itself take too long. The interpreter has about three blocks for each object.
+_MOST_HEAP_BLOCKS = 10_000_000
+# The collector does not list frozen objects, so only a walk finds those. Python 3.12 freezes a few hundred itself.
+_FROZEN_AT_START = 2000
+_MOST_STORAGES = 50_000
+
+# The library's `find_holders`.
+FindHolders = Callable[[Any, list[Any], list[Any], list[Any]], int]
+
+
+class Look:
+    def __init__(self, caller: FrameType | None, failure: BaseException | None, find_holders: FindHolders) -> None:
+        self._find_holders = find_holders
+        self._walk = Walk(time.thread_time() + _SECONDS_TO_WALK)
+        self._roots = Roots(self._walk, caller, failure)
+        self._reach, self._gave_up = GLANCE, False
+
+    def search(self, reach: str) -> None:
+        try:
+            self._glance() if reach == GLANCE else self._search(reach)
+        except OutOfTimeError:
+            self._gave_up = True
+
+    def _glance(self) -> None:
+        self._roots.start_in_program(all_modules=False)
+        self._walk.spread(_GLANCE_OBJECTS)
+        self._roots.start_in_library_frames()
+        self._walk.spread(_GLANCE_OBJECTS)
+        self._walk.claim_optimized_weights()
+
+    def _search(self, reach: str) -> None:
+        walk, self._reach = self._walk, NEAR
+        heap = gc.get_objects() if reach == WHOLE and sys.getallocatedblocks() < _MOST_HEAP_BLOCKS else None
+        self._roots.start_in_program(all_modules=True)
+        walk.spread()
+        programs_own = walk.take_graph_holders()
+        self._roots.start_in_library_frames()
+        walk.spread()
+        walk.claim_optimized_weights()
+        walk.spread()
+        libraries_own = walk.take_graph_holders()
+        walk.spread_through_graphs(programs_own)
+        walk.spread_through_graphs(libraries_own)
+        if reach == NEAR:
+            return
+        # The libraries are nine tenths of a heap. Of them, only what leads to a tensor that was missed is entered.
+        is_listed, missed = heap is not None, self._missed_among(heap or [])
+        holders: list[Any] = []
+        if missed:
+            is_listed = bool(self._find_holders(heap, missed, namespaces(), holders))
+            self._roots.start_in_libraries(holders)
+            walk.spread_everywhere()
+        del heap, missed
+        if not is_listed or gc.get_freeze_count() > _FROZEN_AT_START:
+            self._roots.start_everywhere()
+            walk.spread_everywhere()
+        holders[:] = [value for value in holders if id(value) not in walk.parents]
+        claim_orphans(walk, holders, self._roots.frames)
+        self._gave_up = walk.skipped_container or not is_listed
+        self._reach = WHOLE
+
+    def _missed_among(self, heap: list[Any]) -> list[Any]:
+        walk = self._walk
+        missed = (value for value in walk.kinds.arrays_among(heap) if id(value) not in walk.parents)
+        return [value for value in missed if walk.arrays.memory_of(value, walk.kinds.of(value))]
+
+    def record(self, names: ModuleNames) -> dict[str, Any]:
+        walk = self._walk
+        walk.deadline = time.thread_time() + _SECONDS_TO_DESCRIBE
+        paths = Paths(walk)
+        record: dict[str, Any] = {"keepers": [], "layouts": [], "storages": []}
+        try:
+            self._name_modules(paths, names)
+            self._describe_storages(paths, record)
+        except OutOfTimeError:
+            self._gave_up = True
+        return {
+            "reach": NEAR if self._gave_up and self._reach == WHOLE else self._reach,
+            "gave_up": self._gave_up,
+            "missed_graphs": walk.arrays.missed_saved_tensors,
+            "objects": len(walk.reached),
+            **record,
+        }
+
+    def _name_modules(self, paths: Paths, names: ModuleNames) -> None:
+        for model, name, module in self._walk.module_names.values():
+            root = paths.of(model).text
+            names.learn(module, name_of(type(model)) if root == "self" else root, name)
+
+    def _describe_storages(self, paths: Paths, record: dict[str, Any]) -> None:
+        keepers: dict[tuple[str, str], int] = {}
+        layouts: dict[tuple[str, tuple[int, ...]], int] = {}
+        for address, tensors in self._by_storage().items():
+            self._walk.check_time()
+            path = paths.of(tensors[0][0])
+            links = path.links + ((link("view"),) if self._is_small_view(tensors, path.links) else ())
+            keeper = keepers.setdefault((path.text, repr(links)), len(keepers))
+            if keeper == len(record["keepers"]):
+                record["keepers"].append({"path": path.text, "group": path.group, "how": links})
+            largest = max(
+                (memory for _, memory in tensors), key=lambda memory: memory.used * (memory.used <= memory.size)
+            )
+            layout = layouts.setdefault((largest.dtype, largest.shape), len(layouts))
+            if layout == len(record["layouts"]):
+                record["layouts"].append([largest.dtype, largest.shape])
+            roles = [self._walk.roles[id(tensor)] for tensor, _ in tensors if id(tensor) in self._walk.roles]
+            record["storages"].append([address, keeper, layout, min(roles, key=ROLES.index, default=None)])
+
+    def _by_storage(self) -> dict[int, list[tuple[Any, Memory]]]:
+        """Each storage's tensors, the nearest first."""
+        walk = self._walk
+        storages: dict[int, list[tuple[Any, Memory]]] = {}
+        # Half of the time is left for the paths of those that were read.
+        deadline = time.thread_time() + _SECONDS_TO_DESCRIBE / 2
+        for index, tensor in enumerate(walk.kinds.arrays_among(walk.reached)):
+            if len(storages) >= _MOST_STORAGES or (not index % 64 and time.thread_time() > deadline):
+                self._gave_up = True
+                break
+            memory = walk.arrays.memory_of(tensor, walk.kinds.of(tensor))
+            if memory is not None and memory.address:
+                storages.setdefault(memory.address, []).append((tensor, memory))
+        return storages
+
+    def _is_small_view(self, tensors: list[tuple[Any, Memory]], links: tuple[Any, ...]) -> bool:
+        """Whether all that the program holds of a storage is at most half of it."""
+        if any(known["kind"] == "graph" for known in links) or id(tensors[0][0]) in self._walk.roles:
+            return False
+        # A view's base is no use of the program's.
+        held = [it for it in tensors if self._walk.kinds.of(self._walk.parents[id(it[0])]) not in kinds.ARRAYS]
+        used, size = sum(memory.used for _, memory in held), tensors[0][1].size
+        return bool(held) and used <= size // 2 and size > 512
