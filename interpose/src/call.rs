@@ -1,6 +1,7 @@
 //! One hooked call, from the program to the real function and back.
 
 use crate::abi::{Api, Handle, OUT_OF_MEMORY, SUCCESS, Status};
+use crate::agent;
 use crate::layers::{Beneath, Caller, DriverRequest, LayerStack};
 use crate::session::{LiveContext, Session, ThreadState};
 use crate::threads::Guard;
@@ -179,6 +180,7 @@ impl Call<'_> {
     /// another thread could be seen to get the same address before it was free.
     pub fn run_release(&mut self, op: Op) -> Status {
         let Some(trace) = self.session.trace else { return self.run_untimed() };
+        agent::recorded(&op, 0);
         let event = self.event(op);
         let pending = trace.begin(&event);
         self.session.sampler.note_memory_change();
@@ -203,6 +205,7 @@ impl Call<'_> {
             }
             let duration = std::mem::take(&mut self.duration);
             trace.write(&Event { status: self.status as u16, duration, ..self.event(op) });
+            agent::recorded(&op, self.status as u16);
         }
         self.status
     }
@@ -215,6 +218,7 @@ impl Call<'_> {
         self.session.define_device(device);
         let (stack, thread) = (self.stack(), self.thread.id(trace));
         trace.write(&Event { time: trace.now(), thread, stack, device, op, ..Event::default() });
+        agent::recorded(&op, 0);
     }
 
     /// Notes what a measurement found, and returns the call's status.
@@ -273,7 +277,10 @@ impl Call<'_> {
     pub fn stack(&mut self) -> StackId {
         let Some(trace) = self.session.trace else { return StackId::NONE };
         *self.stack.get_or_insert_with(|| {
-            self.session.stacks.capture(&mut self.thread.stacks, &|entry| trace.define(entry))
+            self.session.stacks.capture(&mut self.thread.stacks, &|entry| {
+                agent::defined(entry);
+                trace.define(entry)
+            })
         })
     }
 

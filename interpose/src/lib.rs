@@ -17,6 +17,7 @@ mod settings;
 mod threads;
 
 // What is known of this process.
+mod agent;
 mod counters;
 mod prefetch;
 mod sampling;

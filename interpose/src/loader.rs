@@ -70,6 +70,12 @@ pub fn next(name: &CStr) -> Address {
     quietly(unsafe { lookup(libc::RTLD_NEXT, name) })
 }
 
+/// The first definition of `name` in the global scope, which begins with the program itself.
+pub fn global(name: &CStr) -> Address {
+    // SAFETY: `RTLD_DEFAULT` is always a valid handle.
+    quietly(unsafe { lookup(libc::RTLD_DEFAULT, name) })
+}
+
 /// A library that stays loaded from now on.
 #[derive(Clone, Copy)]
 pub struct Library(Address);

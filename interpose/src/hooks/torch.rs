@@ -42,6 +42,7 @@ unsafe extern "C-unwind" fn report_usage(
         Some(device) => blocks::freed(device, address),
         None => {}
     }
+    device.ordinal().inspect(|_| crate::agent::tensor_changed(size));
     let real = REAL.get_or_find(|| find(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"));
     // SAFETY: the address is null or PyTorch's function, which has this signature.
     unsafe {

@@ -55,6 +55,7 @@ impl Session {
             trace.inspect_err(failed).ok()
         };
         let trace = settings.record.then(create).flatten();
+        crate::agent::start(trace, settings.max_size);
         Self {
             pid: std::process::id(),
             trace,

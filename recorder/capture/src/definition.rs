@@ -54,6 +54,7 @@ pub enum Definition {
     ModuleCall(ModuleCall),
     /// The innermost module call of a stack, which has just the frames of its base.
     InModule(StackId, ModuleCallId),
+    Look(crate::LookPart),
     Allocator(crate::Allocator),
 }
 

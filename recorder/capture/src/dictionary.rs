@@ -26,6 +26,7 @@ pub struct Dictionary {
     stacks: FxHashMap<StackId, Stack>,
     module_calls: FxHashMap<ModuleCallId, ModuleCall>,
     in_modules: FxHashMap<StackId, ModuleCallId>,
+    look_parts: BTreeMap<(u32, u32), crate::LookPart>,
 }
 
 impl Dictionary {
@@ -50,6 +51,7 @@ impl Dictionary {
             Definition::Notice(text) => push_once(&mut self.notices, text),
             Definition::ModuleCall(call) => _ = self.module_calls.insert(call.id, call),
             Definition::InModule(stack, call) => _ = self.in_modules.insert(stack, call),
+            Definition::Look(it) => _ = self.look_parts.insert((it.look, it.part), it),
         }
     }
 
@@ -71,6 +73,11 @@ impl Dictionary {
 
     pub fn frame(&self, id: FrameId) -> Option<Frame> {
         self.frames.get(&id).copied()
+    }
+
+    /// The pieces of the agent's records, in order.
+    pub fn look_parts(&self) -> impl Iterator<Item = &crate::LookPart> {
+        self.look_parts.values()
     }
 
     /// Every stack that is defined, in no particular order.

@@ -12,6 +12,7 @@ pub mod format;
 pub mod identity;
 mod kinds;
 pub mod ledger;
+mod look_part;
 mod module_call;
 mod raw;
 pub mod record;
@@ -26,6 +27,7 @@ pub use definition::{
 pub use dictionary::{Dictionary, MAX_STACK_DEPTH, without_numbers};
 pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
 pub use kinds::*;
+pub use look_part::LookPart;
 pub use module_call::ModuleCall;
 pub use raw::RawEvent;
 pub use values::{Bytes, parse_choice, parse_duration, parse_size};

@@ -24,6 +24,7 @@ mod difference;
 mod fragmentation;
 mod job;
 mod layers;
+pub mod looks;
 mod neighbours;
 pub(crate) mod purpose;
 mod record;

@@ -4,6 +4,7 @@
 mod anatomy;
 mod death;
 mod headline;
+pub mod keepers;
 mod leaks;
 mod notes;
 mod remedies;

@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Which frames to record; by default all [GPUMEMTRACE_STACKS]
     #[arg(long, ignore_case = true, value_parser = ["all", "python", "native", "none"])]
     stacks: Option<String>,
+    /// Whether to look at what keeps a Python program's tensors; by default on [GPUMEMTRACE_KEEPERS]
+    #[arg(long, ignore_case = true, value_parser = ["on", "off"])]
+    keepers: Option<String>,
     /// The cap on one trace, by default 1G: old history goes, live blocks stay [GPUMEMTRACE_MAX_SIZE]
     #[arg(long, value_name = "SIZE", value_parser = size_cap)]
     max_size: Option<String>,
@@ -86,6 +89,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     command.args(&arguments.command[1..]);
     let settings = [
         ("GPUMEMTRACE_STACKS", &arguments.stacks),
+        ("GPUMEMTRACE_KEEPERS", &arguments.keepers),
         ("GPUMEMTRACE_MAX_SIZE", &arguments.max_size),
         ("GPUMEMTRACE_RECORD", &arguments.record),
         ("GPUMEMTRACE_POOL", &arguments.pool),
