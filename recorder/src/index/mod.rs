@@ -1,6 +1,5 @@
 //! The one pass over a trace, and what it leaves. It judges nothing and opens no binary.
 
-pub mod activity;
 pub mod calls;
 pub mod cursor;
 pub mod failures;
@@ -20,7 +19,7 @@ pub(crate) struct Index {
     pub end: cursor::State,
     pub checkpoints: cursor::Checkpoints,
     pub timeline: timeline::Timeline,
-    pub activity: activity::Activity,
+    pub holdings: gpumemtrace_capture::index::holdings::Holdings,
     pub failures: failures::FailureLog,
     pub calls: calls::CallLog,
     pub phases: phases::Phases,

@@ -4,7 +4,6 @@
 //! [`Pass::event`] or the [`Observer`] methods, and move its result into the [`Index`].
 
 use super::Index;
-use super::activity::Activity;
 use super::calls::CallLog;
 use super::cursor::{Checkpoints, Cursor};
 use super::failures::FailureLog;
@@ -16,19 +15,15 @@ use super::transfers::TransferLog;
 use crate::symbols::Symbols;
 use crate::trace::Trace;
 use gpumemtrace_capture::Event;
+use gpumemtrace_capture::index::holdings::Holdings;
 use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
-use std::sync::Arc;
 
 const TIMELINE_COLUMNS: usize = 1024;
-/// A program that fails this often has its activity copied again only when it has moved on by a tenth.
-const MOST_COPIES: u32 = 32;
 
 struct Pass<'a> {
     symbols: &'a Symbols,
     timeline: TimelineBuilder,
-    activity: Activity,
-    /// The activity at the latest failure that got a copy of its own, and how many did.
-    at_failure: Option<(Arc<Activity>, u32)>,
+    holdings: Holdings,
     failures: FailureLog,
     calls: CallLog,
     phases: Phases,
@@ -39,18 +34,7 @@ impl Pass<'_> {
     /// The observer has heard what the event did, and `ledger` has taken it in.
     #[inline]
     fn event(&mut self, event: &Event, position: u64, ledger: &Ledger) {
-        self.activity.event(event, ledger);
-        self.failures.event(event, position, self.symbols, || {
-            let (kept, copies) = match self.at_failure.take() {
-                Some((kept, copies @ MOST_COPIES..))
-                    if self.activity.clock <= kept.clock + kept.clock / 10 =>
-                {
-                    (kept, copies)
-                }
-                last => (Arc::new(self.activity.clone()), last.map_or(1, |it| it.1 + 1)),
-            };
-            self.at_failure.insert((kept, copies)).0.clone()
-        });
+        self.failures.event(event, position, self.symbols);
         self.calls.event(event, position, ledger);
         self.phases.event(event, ledger);
         self.transfers.event(event, ledger);
@@ -61,20 +45,20 @@ impl Observer for Pass<'_> {
     #[inline]
     fn born(&mut self, block: &Block) {
         self.timeline.born(block);
-        self.activity.born(block);
+        self.holdings.born(block);
         self.transfers.born(block);
     }
 
     #[inline]
     fn died(&mut self, block: &Block, fate: Fate) {
         self.timeline.died(block, fate);
-        self.activity.died(block, fate);
+        self.holdings.died(block, fate);
         self.transfers.died(block, fate);
     }
 
     fn became_segment(&mut self, block: &Block) {
         self.timeline.became_segment(block);
-        self.activity.became_segment(block);
+        self.holdings.became_segment(block);
     }
 }
 
@@ -95,8 +79,7 @@ impl Index {
         let mut pass = Pass {
             symbols,
             timeline: TimelineBuilder::new(slots, span, TIMELINE_COLUMNS, None, budget / 4),
-            activity: Activity::new(slots, trace),
-            at_failure: None,
+            holdings: Holdings::default(),
             failures: FailureLog::default(),
             calls: CallLog::default(),
             phases: Phases::default(),
@@ -106,17 +89,18 @@ impl Index {
         let mut checkpoints = Checkpoints::new(&cursor, budget - budget / 4);
         let mut meter = progress.meter();
         pass.timeline.begin(&cursor);
-        while let Some(&Event { time, stack, .. }) = cursor.peek(&mut pass) {
+        while let Some(&event) = cursor.peek(&mut pass) {
             let position = cursor.ledger().position();
-            pass.timeline.before(time, &cursor);
-            pass.activity.current_stack = stack;
+            pass.timeline.before(event.time, &cursor);
+            pass.holdings.before(&event, position);
             let (event, ledger) = cursor.step(&mut pass)?;
             pass.event(event, position, ledger);
             pass.timeline.after(&cursor);
             checkpoints.offer(&cursor);
             meter.tick()?;
         }
-        let Pass { timeline, activity, failures, calls, mut phases, transfers, .. } = pass;
+        let Pass { timeline, mut holdings, failures, calls, mut phases, transfers, .. } = pass;
+        holdings.finish();
         phases.finish(cursor.ledger());
         let timeline = timeline.finish(&cursor);
         let end = cursor.into_state();
@@ -134,7 +118,7 @@ impl Index {
             end,
             checkpoints,
             timeline,
-            activity,
+            holdings,
             failures,
             calls,
             phases,

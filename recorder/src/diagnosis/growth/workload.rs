@@ -1,65 +1,58 @@
 //! Tells blocks that get larger with the program's work from those that grow on their own.
 
-use crate::index::activity::Track;
-use crate::model::Sites;
-use crate::model::steps::Loop;
-use gpumemtrace_capture::StackId;
-use std::ops::Range;
+use super::{Examination, Excuse};
+use crate::model::steps::purpose_of;
+use crate::model::{Model, Purpose, Site};
+use gpumemtrace_capture::index::holdings::Holder;
 
-/// PyTorch gives a request above this size a block that is up to this much larger.
-const UNSPLIT_REMAINDER: u64 = 1 << 20;
+/// Attention grows with the square of the length, so its input grows about half as fast.
+const LEAST_PACE: f64 = 0.5;
+/// Among hundreds of stacks with ragged sizes, a few get larger by chance.
+const LEAST_SHARE: f64 = 0.1;
 
-/// Blocks that get larger are no leak if the work does too: longer sequences, larger batches.
-pub(super) fn follows_workload(resized: &Track, around: &Loop, sites: &Sites) -> bool {
-    let Some(own) = Sizes::of(resized, &around.span) else { return false };
-    // Attention grows with the square of the length, so a temporary may grow by only the root.
-    let keeps_pace = |sizes: Sizes| sizes.rise() && sizes.factor() >= own.factor().sqrt() * 0.95;
-    let temporary_grows = |track: &Track| {
-        let mut later = track.points.iter().skip(track.points.len() / 2);
-        later.any(|point| point.low.bytes == 0)
-            && Sizes::of(track, &around.span).is_some_and(keeps_pace)
-    };
-    is_decoding(resized.stack(), sites)
-        || around.members.iter().any(|(_, track)| temporary_grows(track))
-}
-
-/// Whether the stack is that of a language model which generates text, or of its attention cache.
-pub(crate) fn is_decoding(stack: StackId, sites: &Sites) -> bool {
-    sites.symbols().python_stack(stack).iter().any(|frame| {
-        frame.function.as_deref() == Some("generate")
-            || frame
-                .file
-                .as_deref()
-                .is_some_and(crate::frameworks::transformers::keeps_attention_cache)
-    })
-}
-
-/// The quartiles of the sizes of a stack's blocks, in each half of a span.
-struct Sizes {
-    early: [u64; 3],
-    late: [u64; 3],
-}
-
-impl Sizes {
-    fn of(track: &Track, span: &Range<u64>) -> Option<Self> {
-        let inside = track.points.iter().filter(|point| span.contains(&point.clock));
-        let mut sizes: Vec<u64> = inside.map(|point| point.largest_block).collect();
-        let half = Some(sizes.len() / 2).filter(|&half| half > 0)?;
-        let quartiles = |sizes: &mut [u64]| {
-            sizes.sort_unstable();
-            [1, 2, 3].map(|quarter| sizes[sizes.len() * quarter / 4])
+/// By what share the holders' mean block is larger in the second half of a span than in the first.
+pub(super) fn enlargement(holders: &[&Holder], (start, end): (u64, u64)) -> Option<f64> {
+    let mean = |start, end| {
+        let sum = |of: fn(&Holder, u64) -> f64| {
+            holders.iter().map(|it| of(it, end) - of(it, start)).sum::<f64>()
         };
-        let (early, late) = sizes.split_at_mut(half);
-        Some(Self { early: quartiles(early), late: quartiles(late) })
+        let count = sum(Holder::allocations_by);
+        (count >= 1.0).then(|| sum(Holder::allocated_by) / count)
+    };
+    let middle = start.midpoint(end);
+    Some(mean(middle, end)? / mean(start, middle)?.max(1.0) - 1.0)
+}
+
+/// For each of some holders, its enlargement in a span and the bytes that it allocated there.
+pub(super) struct Workload(Vec<(f64, f64)>);
+
+impl Workload {
+    pub fn of<'a>(holders: impl Iterator<Item = &'a Holder>, span: (u64, u64)) -> Self {
+        let bytes = |holder: &Holder| holder.allocated_by(span.1) - holder.allocated_by(span.0);
+        Self(holders.filter_map(|it| Some((enlargement(&[it], span)?, bytes(it)))).collect())
     }
 
-    fn factor(&self) -> f64 {
-        self.late[1] as f64 / self.early[1].max(1) as f64
+    /// Whether a real part of it got larger about as fast as blocks with this enlargement did.
+    pub fn keeps_pace(&self, enlargement: f64) -> bool {
+        let bytes =
+            |least: f64| self.0.iter().filter(|it| it.0 >= least).map(|it| it.1).sum::<f64>();
+        enlargement > 0.0 && bytes(enlargement * LEAST_PACE) > bytes(f64::MIN) * LEAST_SHARE
     }
+}
 
-    /// By more than ragged batches or the allocator's rounding explain.
-    fn rise(&self) -> bool {
-        let rounding = if self.early[1] > UNSPLIT_REMAINDER { UNSPLIT_REMAINDER } else { 0 };
-        self.late[0] >= self.early[2] && self.late[1] > self.early[1].saturating_add(rounding)
-    }
+/// Whether, at the failure with this index, a model's blocks at `site` had been getting larger
+/// while its input had not, as they do when it generates text.
+pub(crate) fn grows_with_context(model: &Model, index: usize, site: &Site) -> bool {
+    let mut excused = Examination::at_failure(model, index).excused.iter();
+    let holders = model.index.holdings.holders().iter();
+    let outgrows_its_input = || {
+        let own = holders.clone().find(|holder| holder.key.stack == site.stack)?;
+        let span = (own.first()?, own.last().min(model.failures()[index].position));
+        let inputs = holders.clone().filter(|it| purpose_of(it, model.sites()) == Purpose::Other);
+        // Steady growth from nothing makes it 2; one long batch among many, far less.
+        let own = enlargement(&[own], span).filter(|&share| share >= 1.0)?;
+        Some(!Workload::of(inputs, span).keeps_pace(own))
+    };
+    excused.any(|it| it.why == Excuse::AttentionCache && it.growth.site.origin == site.origin)
+        || outgrows_its_input() == Some(true)
 }

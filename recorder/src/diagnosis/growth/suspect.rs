@@ -1,0 +1,71 @@
+//! A site whose floor has a trend, with its figures.
+
+use super::floors::{Floors, SiteHistory, as_site};
+use super::trend::Trend;
+use super::{Excuse, Leak, LeakKind};
+use crate::model::Sites;
+use crate::model::steps::{StepClock, Stretch};
+use gpumemtrace_capture::index::holdings::{Holder, Trough};
+
+pub(super) struct Suspect<'a> {
+    pub history: &'a SiteHistory<'a>,
+    pub trend: Trend,
+    /// The holders that make up the floor.
+    pub holders: Vec<&'a Holder>,
+    /// The boundaries of its first and its last rise, and the loop in which the last lies.
+    pub first: &'a Trough,
+    pub last: &'a Trough,
+    pub stretch: &'a Stretch,
+    pub leak: Leak,
+    pub excuse: Option<Excuse>,
+}
+
+impl<'a> Suspect<'a> {
+    pub fn of(
+        history: &'a SiteHistory,
+        floors: &'a Floors,
+        clock: &'a StepClock,
+        sites: &Sites,
+    ) -> Option<Self> {
+        let ceiling = if floors.is_at_failure { history.now().bytes } else { u64::MAX };
+        let steps = floors.steps(history.device());
+        let trend = Trend::of(&history.levels, ceiling, steps)?;
+        let (start, last) = (trend.start(), trend.last());
+        let stretch = clock.stretch_at(floors.boundaries[last.boundary - 1].position)?;
+        let last_step = clock.steps_by(stretch.last_step_start, Some(history.device()));
+
+        // Two stacks can take turns at holding one buffer that is regrown.
+        let parts = history.holders.iter().copied().zip(&history.held);
+        let parts = parts.filter(|(_, held)| held.between_steps.blocks > 0 || trend.is_regrown());
+        let holders: Vec<&Holder> = parts.clone().map(|(holder, _)| holder).collect();
+        let is_cleaned_up = history.now().bytes < last.held.bytes;
+        let amounts = parts.map(|(holder, held)| match (is_cleaned_up, trend.is_regrown()) {
+            (false, _) => (holder, held.now),
+            (true, false) => (holder, holder.latest),
+            (true, true) => (holder, held.between_steps),
+        });
+        let site = as_site(amounts, sites).filter(|site| site.blocks > 0)?;
+
+        let bytes = last.held.minus(start.held).bytes as f64;
+        let [from, to] = [start, last].map(|point| floors.boundaries[point.boundary]);
+        let seconds = to.time.saturating_sub(from.time) as f64 / 1e9;
+        let began = steps[start.boundary.saturating_sub(1)].max(start.step - 1.0).floor().max(1.0);
+        let leak = Leak {
+            steps: (last_step - began + 1.0).round() as u64,
+            bytes_per_step: (bytes / (last.step - start.step).round().max(1.0)) as u64,
+            bytes_per_second: if seconds > 0.0 { (bytes / seconds) as u64 } else { 0 },
+            series: floors.series(history),
+            is_regrown: trend.is_regrown(),
+            ..Leak::of_holders(LeakKind::Growing, site, &holders, sites)?
+        };
+        let excuse = trend.has_levelled_off(last_step).then_some(Excuse::LevelledOff);
+        let first = floors.boundaries[trend.first().boundary];
+        Some(Self { history, trend, holders, first, last: to, stretch, leak, excuse })
+    }
+
+    /// Whether the process freed next to nothing while this grew.
+    pub fn is_set_up(&self) -> bool {
+        let steps = self.trend.last().step - self.trend.first().step;
+        (self.last.frees.saturating_sub(self.first.frees) as f64) < steps / 2.0
+    }
+}

@@ -1,0 +1,119 @@
+//! Loops: places that allocate equally often, over the same stretch of the run.
+
+use super::places::Place;
+use crate::model::purpose::is_forward;
+use crate::model::{Purpose, Sites};
+use crate::symbols::Frame;
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+/// With fewer turns than this, a loop cannot show a trend.
+pub(crate) const TURNS_FOR_A_TREND: u64 = 7;
+/// A place is compared with this many loops at most, the latest of about its count.
+const MOST_COMPARED: usize = 32;
+
+pub(super) struct Loop<'a> {
+    /// In the order in which they began.
+    places: Vec<&'a Place<'a>>,
+    /// The place that allocates first in each turn, of those that miss none.
+    pub marker: &'a Place<'a>,
+}
+
+/// How well a loop serves as the step. The greater, the better.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Rank {
+    /// The rarest runs the whole model.
+    OnlyForward {
+        count: Reverse<u64>,
+    },
+    OutsideTheModel {
+        shows_a_trend: bool,
+        places: usize,
+        count: Reverse<u64>,
+    },
+    /// The rarest is around the others.
+    StartsBackward {
+        count: Reverse<u64>,
+    },
+}
+
+impl<'a> Loop<'a> {
+    pub fn all(places: &'a [Place<'a>]) -> Vec<Self> {
+        let mut loops: Vec<Self> = Vec::new();
+        let mut by_count: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
+        for place in places.iter().filter(|place| place.count >= 2) {
+            // The first turn can take another path, and the last can be cut short.
+            let counts = by_count.range(place.count - 1..=place.count.saturating_add(1)).rev();
+            let mut similar =
+                counts.flat_map(|(_, indexes)| indexes.iter().rev().take(MOST_COMPARED));
+            match similar.find(|&&index| loops[index].runs_with(place)) {
+                Some(&index) => loops[index].places.push(place),
+                None => {
+                    by_count.entry(place.count).or_default().push(loops.len());
+                    loops.push(Self { places: vec![place], marker: place });
+                }
+            }
+        }
+        for Self { places, marker } in &mut loops {
+            let mut counts: Vec<u64> = places.iter().map(|place| place.count).collect();
+            let usual = *counts.select_nth_unstable(places.len() / 2).1;
+            *marker = places.iter().find(|place| place.count >= usual).unwrap_or(marker);
+        }
+        loops
+    }
+
+    fn runs_with(&self, place: &Place) -> bool {
+        let opener = self.places[0];
+        // Turns differ in length.
+        let slack =
+            opener.period().saturating_mul(2).max(opener.last.saturating_sub(opener.first) / 10);
+        place.first < opener.last
+            && place.first.abs_diff(opener.first) <= slack
+            && place.last.abs_diff(opener.last) <= slack
+    }
+
+    /// `None` for a loop that is no step: one over a model's layers or parameters.
+    pub fn rank(&self, sites: &Sites) -> Option<Rank> {
+        let having = |purpose| self.places.iter().filter(|it| it.purpose == purpose).count();
+        let count = self.marker.count;
+        if self.places.iter().any(|place| place.starts_backward(sites)) {
+            Some(Rank::StartsBackward { count: Reverse(count) })
+        } else if let places @ 1.. = having(Purpose::Other) {
+            Some(Rank::OutsideTheModel {
+                shows_a_trend: count >= TURNS_FOR_A_TREND,
+                places,
+                count: Reverse(count),
+            })
+        } else {
+            (having(Purpose::Forward) > 0).then_some(Rank::OnlyForward { count: Reverse(count) })
+        }
+    }
+
+    /// Whether a loop with nothing outside a forward pass is inside that pass, not around it.
+    pub fn is_over_layers(&self, all: &[Place], sites: &Sites) -> bool {
+        let marker = self.marker;
+        let call = call_into_model(marker, sites);
+        let mut passes = all.iter().filter(|place| place.purpose == Purpose::Forward);
+        let opener = passes.find(|place| call_into_model(place, sites) == call).unwrap_or(marker);
+        // Layers have weights of their own, and a whole pass makes a tensor for each weight and bias.
+        let blocks = |wanted: fn(&&Place) -> bool| -> u64 {
+            let earlier = all.iter().filter(|place| place.first < marker.first).filter(wanted);
+            let held = earlier.flat_map(|place| &place.holders);
+            crate::total(held.map(|holder| holder.latest.blocks.max(holder.held.blocks)))
+        };
+        let weights = match blocks(|place| place.purpose == Purpose::Model) {
+            0 => blocks(|place| place.purpose == Purpose::Other),
+            weights => weights,
+        };
+        let made: f64 = all.iter().map(|it| it.count_between(marker.first, marker.last)).sum();
+        let made_in_a_turn = made / (marker.count - 1) as f64;
+        opener.count <= marker.count / 2
+            || (marker.count <= weights && 2.0 * made_in_a_turn < weights as f64)
+    }
+}
+
+/// The frames outside the outermost forward pass.
+fn call_into_model(place: &Place, sites: &Sites) -> Vec<Frame> {
+    let mut frames = sites.symbols().python_stack(place.stack());
+    frames.split_off(frames.iter().rposition(is_forward).map_or(0, |index| index + 1))
+}
