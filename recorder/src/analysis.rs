@@ -21,6 +21,11 @@ impl Model {
         diagnosis::leaks(self).to_vec()
     }
 
+    /// What rose with the steps and is no leak, with the reason. The largest first.
+    pub fn excused(&self) -> &[crate::diagnosis::Excused] {
+        growth::excused(self)
+    }
+
     /// When what grows on a device will have filled it. `None` if nothing grows there, if the
     /// device's size is unknown, or if it is full already.
     pub fn outlook(&self, device: u8) -> Option<Outlook> {

@@ -10,6 +10,7 @@ mod dictionary;
 mod event;
 pub mod format;
 pub mod identity;
+pub mod index;
 mod kinds;
 pub mod ledger;
 mod look_part;

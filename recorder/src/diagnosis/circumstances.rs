@@ -12,7 +12,6 @@ use crate::model::{
 };
 use crate::total;
 use gpumemtrace_capture::MemoryKind;
-use gpumemtrace_capture::ledger::Block;
 use std::cmp::Reverse;
 
 /// A context takes no more than this.
@@ -34,6 +33,8 @@ const UNEXPLAINED_DIVISOR: u64 = 3;
 pub(crate) struct Circumstances<'a> {
     pub model: &'a Model,
     pub failure: &'a Failure,
+    /// Its index among the model's failures.
+    pub index: usize,
     pub snapshot: &'a Snapshot,
     pub memory: &'a DeviceMemory,
     pub neighbours: &'a [Neighbour],
@@ -77,15 +78,15 @@ impl<'a> Circumstances<'a> {
             // Without NVML, only what is far more than a context and its code must be another's.
             None => unexplained(card) - unmeasured_context(card),
         };
-        let is_leaked = |block: &&Block| leaks.iter().any(|leak| leak.holds(block));
         Self {
             holders: model.sites().group(memory.blocks()),
-            leaked: model.sites().group(memory.blocks().filter(is_leaked)),
+            leaked: growth::leaked(model, index, memory.blocks()),
             fragmentation: memory.fragmentation_of(failure.allocator()),
             anatomy: model.anatomy(memory.blocks(), failure.position),
             earlier_peak: state.ledger().peak().bytes,
             model,
             failure,
+            index,
             snapshot,
             memory,
             neighbours,
@@ -126,11 +127,19 @@ impl<'a> Circumstances<'a> {
         self.memory.card.reserved().saturating_sub(fixed)
     }
 
+    fn is_mostly_for_leak(&self) -> bool {
+        let leaked = total(self.leaked.iter().map(|site| site.bytes));
+        leaked.saturating_add(self.failure.requested_bytes)
+            >= self.memory.card.reserved() / OVERRIDING_LEAK_DIVISOR
+    }
+
     /// The cause, and the others that contribute.
     pub fn weigh(&self) -> (Cause, Vec<(Cause, u64)>) {
         if self.is_for_host() {
             let leaks = self.leaks.iter().any(|it| Some(it.memory) == self.failure.kind());
             return (if leaks { Cause::Leak } else { Cause::Unknown }, Vec::new());
+        } else if growth::failed_to_regrow(self.model, self.index) && self.is_mostly_for_leak() {
+            return (Cause::Leak, Vec::new());
         } else if self.is_larger_than_card() {
             return (Cause::Peak, Vec::new());
         }

@@ -19,7 +19,7 @@ pub use bad_frees::{BadFree, Mistake};
 pub use death::{BadEnd, HostPressure};
 pub use evidence::{Evidence, IdleHolder, NeighbourFault, Unexplained};
 pub use explanation::{Cause, Culprit, Explanation};
-pub use growth::{Leak, LeakKind, Outlook, Sample};
+pub use growth::{Excuse, Excused, Leak, LeakKind, Outlook, Sample};
 pub use opaque_pools::OpaquePool;
 pub use remedies::{Fix, Remedy};
 pub use room::Room;

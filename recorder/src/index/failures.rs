@@ -1,9 +1,7 @@
 //! Finds the out-of-memory failures, and which of them were retried with success.
 
-use super::activity::Activity;
 use crate::symbols::Symbols;
 use gpumemtrace_capture::{AllocatorId, Event, MemoryKind, OUT_OF_MEMORY, Op};
-use std::sync::Arc;
 
 /// A longer list keeps the first few failures and the latest ones.
 const MAX_FAILURES: usize = 64;
@@ -24,8 +22,6 @@ pub struct Failure {
     pub driver_bytes: Option<u64>,
     /// The same request, or another from the same place, later succeeded.
     pub recovered: bool,
-    /// The history of each stack up to that moment.
-    pub(crate) activity: Arc<Activity>,
     stage: Stage,
     later_allocations: u64,
     attempts: u64,
@@ -113,22 +109,16 @@ pub(crate) struct FailureLog {
 
 impl FailureLog {
     #[inline]
-    pub fn event(
-        &mut self,
-        event: &Event,
-        position: u64,
-        symbols: &Symbols,
-        activity: impl FnOnce() -> Arc<Activity>,
-    ) {
+    pub fn event(&mut self, event: &Event, position: u64, symbols: &Symbols) {
         if event.status == OUT_OF_MEMORY {
-            self.failed(event, position, symbols, activity());
+            self.failed(event, position, symbols);
         } else if self.watching && event.status == 0 && event.op.is_call() {
             self.succeeded(event, symbols);
         }
     }
 
     #[cold]
-    fn failed(&mut self, event: &Event, position: u64, symbols: &Symbols, activity: Arc<Activity>) {
+    fn failed(&mut self, event: &Event, position: u64, symbols: &Symbols) {
         self.watching = true;
         let (size, is_report, for_segment) = match event.op {
             Op::Alloc { kind, size, .. } => {
@@ -147,7 +137,6 @@ impl FailureLog {
             later_allocations: 0,
             attempts: 1,
             has_left_line: false,
-            activity,
             stage: if for_segment { Stage::InsideAllocator } else { Stage::Fresh },
         };
         let is_open = |known: &Failure| {

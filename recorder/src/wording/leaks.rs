@@ -4,7 +4,7 @@ use crate::diagnosis::{Leak, LeakKind, Outlook};
 use crate::frameworks::{self, LibraryCache, cuda_libraries};
 use crate::model::{Model, Purpose};
 use crate::words::{counted, duration, percent};
-use gpumemtrace_capture::{Bytes, MemoryKind};
+use gpumemtrace_capture::{Bytes, DriverObject, MemoryKind};
 
 impl Leak {
     /// How it behaves, to stand under its size: `+2.00 MiB a step (40.0 MiB/s) for 30 steps`.
@@ -30,7 +30,7 @@ impl Leak {
     /// A sentence about `subject`, which holds `bytes` in `blocks`.
     pub(super) fn sentence(&self, model: &Model, subject: &str, bytes: u64, blocks: u64) -> String {
         let held =
-            format!("{}{} in {}", Bytes(bytes), self.memory_clause(), counted(blocks, "block"));
+            format!("{}{} in {}", Bytes(bytes), self.memory_clause(), counted(blocks, self.noun()));
         let (per_step, steps) = (Bytes(self.bytes_per_step), counted(self.steps, "step"));
         let mut text = match self.kind {
             LeakKind::Growing => {
@@ -60,8 +60,21 @@ impl Leak {
         self.sentence(model, "It", self.site.bytes, self.site.blocks)
     }
 
+    /// What its site's `blocks` counts.
+    pub fn noun(&self) -> &'static str {
+        match self.object {
+            Some(DriverObject::Module) => "module",
+            Some(DriverObject::Stream) => "stream",
+            Some(DriverObject::Graph) => "graph",
+            None if self.is_imported() => "import",
+            None => "block",
+        }
+    }
+
     fn memory_clause(&self) -> &'static str {
         match self.memory {
+            _ if self.object.is_some() => " of the driver's memory",
+            _ if self.is_imported() => " of another process's memory",
             MemoryKind::Managed => " of managed memory",
             kind if kind.is_pinned() => " of pinned memory",
             _ => "",
@@ -99,6 +112,15 @@ impl Leak {
             ),
             (LeakKind::LateFreed, _) => {
                 format!("Free the memory from {place} in the step that uses it.")
+            }
+            _ if self.object.is_some() || self.is_imported() => {
+                let release = match self.object {
+                    Some(DriverObject::Module) => "unload it (cuModuleUnload, cudaLibraryUnload)",
+                    Some(DriverObject::Stream) => "destroy it (cudaStreamDestroy)",
+                    Some(DriverObject::Graph) => "destroy it (cudaGraphExecDestroy)",
+                    None => "close it (cudaIpcCloseMemHandle), or its owner's free returns nothing",
+                };
+                format!("Reuse the {} from {place}, or when it has served, {release}.", self.noun())
             }
             _ if is_tensor && model.sites().purpose(self.site.stack) == Purpose::Forward => {
                 format!(

@@ -146,6 +146,7 @@ fn leak(model: &Model, leak: &Leak) -> Value {
         "kind": leak.kind,
         "pid": model.process().pid,
         "memory": memory_name(leak.memory),
+        "object": leak.object.map(|_| leak.noun()),
         "device": leak.device,
     });
     let common = extended(common, site_json(&leak.site));

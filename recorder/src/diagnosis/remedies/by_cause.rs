@@ -2,7 +2,7 @@
 
 use super::{Fix, Remedy};
 use crate::diagnosis::circumstances::Circumstances;
-use crate::diagnosis::growth::workload::is_decoding;
+use crate::diagnosis::growth::grows_with_context;
 use crate::diagnosis::{Culprit, Evidence, IdleHolder, opaque_pools};
 use crate::frameworks::torch;
 use crate::model::{Purpose, Site};
@@ -63,7 +63,7 @@ fn for_peak(at: &Circumstances, site: &Site, pass_bytes: u64, state_bytes: u64) 
     let (sites, card, line) = (at.model.sites(), &at.memory.card, site.origin.clone());
     let (in_use, overhead) = (card.in_use(), total(card.overhead.values().copied()));
     let is_forward = sites.purpose(site.stack) == Purpose::Forward;
-    let mut fixes = if is_forward && is_decoding(site.stack, sites) {
+    let mut fixes = if is_forward && grows_with_context(at.model, at.index, site) {
         vec![Fix::ShortenGeneration(line)]
     } else if site.blocks == 0 && site.bytes > 0 {
         vec![Fix::ShrinkRequest(line)]
