@@ -79,13 +79,21 @@ impl Page {
     pub fn paragraph(&mut self, tone: Tone, lead: &str, text: impl AsRef<str>) {
         let mut line = lead.to_owned();
         let mut is_empty = true;
-        for word in text.as_ref().split(' ') {
+        let words: Vec<&str> = text.as_ref().split(' ').collect();
+        // A size stays with its unit.
+        let is_unit = |word: &str| {
+            matches!(
+                word.trim_end_matches([',', '.', ';', ':', ')']),
+                "B" | "KiB" | "MiB" | "GiB" | "TiB"
+            )
+        };
+        for word in words.chunk_by(|_, next| is_unit(next)).map(|words| words.join(" ")) {
             if !is_empty && line.chars().count() + word.chars().count() >= Self::WIDTH {
                 self.line(tone, std::mem::replace(&mut line, " ".repeat(lead.chars().count())));
             } else if !is_empty {
                 line.push(' ');
             }
-            line += word;
+            line += &word;
             is_empty = false;
         }
         self.line(tone, line);

@@ -21,6 +21,8 @@ pub(super) const PYTORCH: Framework = Framework {
 };
 
 pub(crate) const NAME: &str = "PyTorch";
+/// A request above this size gets a block that is up to this much larger.
+pub(crate) const UNSPLIT_REMAINDER: u64 = 1 << 20;
 pub(crate) const FORWARD: &str = "forward";
 pub(crate) const SPLIT_LIMIT: &str = "max_split_size_mb";
 pub(crate) const NO_CACHING: &str = "PYTORCH_NO_CUDA_MEMORY_CACHING";

@@ -5,7 +5,7 @@ use crate::frameworks::{self, BufferUse, cuda_libraries, torch, transformers};
 use crate::model::{Model, Moment, Purpose};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
-use rustc_hash::FxHashSet;
+use std::collections::BTreeSet;
 
 /// A checkpoint has the weights, their average and the optimizer's two moments.
 const CHECKPOINT_COPIES: u64 = 4;
@@ -60,9 +60,16 @@ pub struct Categories<'a> {
 }
 
 struct KnownWeights {
-    sizes: FxHashSet<u64>,
+    sizes: BTreeSet<u64>,
     /// Some weights did not come from a checkpoint, so one that is loaded is a copy.
     has_other_weights: bool,
+}
+
+impl KnownWeights {
+    fn has_size(&self, size: u64) -> bool {
+        let slack = if size > torch::UNSPLIT_REMAINDER { torch::UNSPLIT_REMAINDER } else { 0 };
+        self.sizes.range(size - slack..=size.saturating_add(slack)).next().is_some()
+    }
 }
 
 /// What a stack alone says of its tensors.
@@ -178,9 +185,11 @@ impl Categories<'_> {
             (Purpose::Forward, Some(Lifetime::WithinPass)) => Category::Temporaries,
             (Purpose::Forward, _) => Category::Activations,
             (Purpose::Backward, _) if facts.recomputes => Category::Activations,
-            (Purpose::Backward, Some(Lifetime::Longer)) => Category::Gradients,
-            (Purpose::Backward, None)
-                if block.is_some_and(|it| self.weights.sizes.contains(&it.size)) =>
+            (Purpose::Backward, Some(Lifetime::Longer)) if self.weights.sizes.is_empty() => {
+                Category::Gradients
+            }
+            (Purpose::Backward, Some(Lifetime::Longer) | None)
+                if block.is_some_and(|it| self.weights.has_size(it.size)) =>
             {
                 Category::Gradients
             }
@@ -190,7 +199,6 @@ impl Categories<'_> {
             }
             (Purpose::Backward | Purpose::Optimizer, _) => Category::Temporaries,
             (Purpose::Other, _) => {
-                let is_replaced = endings.freed > 0 && endings.freed * 2 >= endings.made;
                 let follows_forward =
                     self.lifetimes.forward_since.zip(block).is_some_and(|(since, it)| {
                         it.serial >= since && !self.lifetimes.had_backward
@@ -201,7 +209,7 @@ impl Categories<'_> {
                     }
                     Some(Lifetime::UntilBackward) => Category::Activations,
                     None if follows_forward && operator.is_some() => Category::Activations,
-                    _ if is_replaced => Category::Temporaries,
+                    Some(Lifetime::WithinPass) => Category::Temporaries,
                     _ => Category::Other,
                 }
             }

@@ -15,7 +15,7 @@ use crate::frameworks::BufferUse;
 use crate::symbols::{Frame, model_line};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::hash::Hash;
@@ -67,6 +67,8 @@ pub enum Place {
     Unknown,
 }
 
+type Groups = BTreeMap<(Category, Place), Vec<(Category, Block)>>;
+
 impl Anatomy {
     pub fn bytes(&self) -> u64 {
         crate::total(self.categories.values().copied())
@@ -94,7 +96,7 @@ impl Model {
         let shares = modules::assign(self, &stacks);
 
         let mut places: FxHashMap<(StackId, bool), Place> = FxHashMap::default();
-        let mut groups: BTreeMap<(Category, Place), Vec<(Category, Block)>> = BTreeMap::new();
+        let mut groups: Groups = BTreeMap::new();
         for &(category, block) in &sorted {
             let find = || self.place(block, shares.get(&block.stack), &categories);
             let place = match is_state(category) {
@@ -107,6 +109,7 @@ impl Model {
                 if category == Category::Temporaries { Category::Activations } else { category };
             groups.entry((kind, place)).or_default().push((category, *block));
         }
+        self.open_up_largest_line(&mut groups);
         let portion = |((_, place), members): ((Category, Place), Vec<(Category, Block)>)| {
             let category =
                 ranked(members.iter().map(|(category, block)| (*category, block.size)))[0].0;
@@ -149,6 +152,38 @@ impl Model {
     pub fn anatomy_at_peak(&self) -> &Anatomy {
         let blocks = || self.ledger().blocks_at_peak().filter(|block| block.is_in_use());
         self.derived(0, || self.anatomy(blocks(), self.ledger().peak().position))
+    }
+
+    /// Splits a line that has most of what is not the model's state, at the first Python frame
+    /// inside it at which its stacks part.
+    fn open_up_largest_line(&self, groups: &mut Groups) {
+        let bytes =
+            |members: &[(Category, Block)]| crate::total(members.iter().map(|it| it.1.size));
+        let others =
+            groups.iter().filter(|(key, _)| !matches!(key.1, Place::Whole | Place::Library(_)));
+        let half = crate::total(others.clone().map(|(_, members)| bytes(members))) / 2;
+        let Some((key @ (kind, Place::Line(line, None)), members)) =
+            others.into_iter().find(|it| bytes(it.1) > half)
+        else {
+            return;
+        };
+        let inside = |stack| {
+            let frames = self.symbols().python_stack(stack);
+            let depth = frames.iter().position(|frame| frame == line).unwrap_or(0);
+            (stack, frames.into_iter().take(depth).rev().collect::<Vec<_>>())
+        };
+        let stacks: FxHashSet<StackId> = members.iter().map(|it| it.1.stack).collect();
+        let paths: FxHashMap<StackId, Vec<Frame>> = stacks.into_iter().map(inside).collect();
+        let longest = paths.values().max_by_key(|path| path.len()).cloned().unwrap_or_default();
+        let parts_at = |depth: &usize| {
+            paths.values().any(|it| it.get(*depth).is_some_and(|it| *it != longest[*depth]))
+        };
+        let Some(depth) = (0..longest.len()).find(parts_at) else { return };
+        let (key, kind, line) = (key.clone(), *kind, line.clone());
+        for member in groups.remove(&key).unwrap_or_default() {
+            let frame = paths[&member.1.stack].get(depth).unwrap_or(&line).clone();
+            groups.entry((kind, Place::Line(frame, None))).or_default().push(member);
+        }
     }
 
     fn place(&self, block: &Block, share: Option<&ModuleShare>, categories: &Categories) -> Place {

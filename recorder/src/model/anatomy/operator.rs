@@ -6,9 +6,6 @@ use crate::model::{Model, Purpose};
 use crate::symbols::{Frame, FrameKind, backward_operator, model_line};
 use gpumemtrace_capture::StackId;
 
-/// PyTorch gives a request a block that is up to this much larger.
-const UNSPLIT_REMAINDER: u64 = 1 << 20;
-
 /// Where a forward pass ran the operator that an autograd node is for.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ForwardLine {
@@ -87,7 +84,7 @@ impl Categories<'_> {
         let large_enough = forward
             .iter()
             .enumerate()
-            .filter(|(_, it)| it.1 >= size.saturating_sub(UNSPLIT_REMAINDER));
+            .filter(|(_, it)| it.1 >= size.saturating_sub(torch::UNSPLIT_REMAINDER));
         let (index, made) =
             large_enough.min_by_key(|(_, it)| it.1).filter(|(_, it)| it.1 / 2 <= size)?;
         let before = self.model.symbols().python_stack(made.0);

@@ -28,7 +28,7 @@ pub const PAGE: Page = Page {
         ("←→", "time"),
         ("Space", "play"),
         ("+-", "zoom"),
-        ("c", "colour by"),
+        ("c", "colours"),
         ("Enter", "to its birth"),
         ("PgUp/Dn", "segment"),
         (",.", "event"),
