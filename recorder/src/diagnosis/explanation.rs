@@ -2,7 +2,8 @@
 
 use super::circumstances::Circumstances;
 use super::{Evidence, IdleHolder, NeighbourFault, Remedy, Room, remedies};
-use crate::model::{Anatomy, Card, Model, Moment, Owner, Site};
+use crate::model::looks::Keeper;
+use crate::model::{Anatomy, Card, Model, Moment, Owner, Site, StepSize};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, MemoryKind};
 
@@ -36,6 +37,10 @@ pub struct Explanation {
     pub evidence: Evidence,
     /// The lines to look at, the most important first.
     pub culprits: Vec<Culprit>,
+    /// For each culprit, what keeps its blocks.
+    pub keepers: Vec<Vec<Keeper>>,
+    /// How the step that failed compares with the others, if it stands out.
+    pub step: Option<StepSize>,
     /// What was leaking, whether or not that is the cause; the largest first.
     pub leaked: Vec<Site>,
     /// The best first.
@@ -59,9 +64,26 @@ impl Explanation {
             let mut culprits = culprits(&at, &evidence);
             culprits.truncate(MOST_CULPRITS);
             let remedies = remedies::for_failure(&at, &evidence, culprits.first());
+            let are_in_use = !matches!(cause, Cause::IdleCache | Cause::GraphPool);
+            let by_site =
+                model.keepers_by_site(at.memory.blocks().filter(|_| are_in_use), position);
+            let keepers = culprits.iter().map(|culprit| by_site.of(&culprit.site)).collect();
+            let step = model.step_size(position + 1).filter(|_| cause != Cause::Leak).cloned();
             let Circumstances { room, leaked, memory, anatomy, .. } = at;
             let card = memory.card.clone();
-            Self { cause, contributing, evidence, culprits, leaked, remedies, anatomy, room, card }
+            Self {
+                cause,
+                contributing,
+                evidence,
+                culprits,
+                keepers,
+                step,
+                leaked,
+                remedies,
+                anatomy,
+                room,
+                card,
+            }
         })
     }
 }

@@ -9,6 +9,7 @@ mod death;
 mod evidence;
 mod explanation;
 pub(crate) mod growth;
+mod leak_keepers;
 mod opaque_pools;
 pub(crate) mod remedies;
 mod room;

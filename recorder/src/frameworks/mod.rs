@@ -118,6 +118,7 @@ pub(crate) enum BufferUse {
     Weights,
     /// Of this library.
     Workspace(&'static str),
-    /// With the name that a report gives it.
+    /// A passing copy of weights that are sharded. This and the next have the name to report.
+    Gathered(&'static str),
     Communication(&'static str),
 }

@@ -144,7 +144,7 @@ pub(crate) fn buffer_use(function: &str, file: &str) -> Option<BufferUse> {
     let has = |words: &[&str]| words.iter().any(|word| function.contains(word));
     if file.contains("torch/distributed/fsdp/") {
         if has(&["all_gather", "unshard", "_use_low_precision_shard"]) {
-            return Some(BufferUse::Communication("FSDP's gathered weights"));
+            return Some(BufferUse::Gathered("FSDP's gathered weights"));
         }
         let shards = [
             "_init_sharded_param",

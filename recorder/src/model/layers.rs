@@ -19,6 +19,8 @@ pub enum Grouping {
     Site,
     Module,
     Operator,
+    /// What kept most of a stack's blocks, at the peak or else at the end.
+    Keeper,
 }
 
 /// One band of a stacked chart.
@@ -118,10 +120,36 @@ impl Model {
             }
             (_, false) => self.sites.library_name(stack).to_string(),
             (Grouping::Module, true) => self.module_label(stack),
+            (Grouping::Keeper, true) => {
+                self.keeper_of_stack(stack).unwrap_or("[no keeper seen]").to_owned()
+            }
             (Grouping::Operator, true) => {
                 self.operator(stack).map_or("[no operator]", |it| &it.name).to_owned()
             }
         }
+    }
+
+    fn keeper_of_stack(&self, stack: StackId) -> Option<&str> {
+        let plain = |stack| self.trace().dictionary().plain_stack(stack);
+        let keepers: &FxHashMap<StackId, String> = self.derived(0, || {
+            let (ledger, mut keepers) = (self.ledger(), FxHashMap::default());
+            let at_end: Vec<Block> = ledger.blocks().copied().collect();
+            let at_peak: Vec<Block> = ledger.blocks_at_peak().copied().collect();
+            for (blocks, time) in [(at_end, ledger.time()), (at_peak, ledger.peak().time)] {
+                let mut sums: FxHashMap<(StackId, &str), u64> = FxHashMap::default();
+                for (block, path) in blocks.iter().zip(self.looks().paths_at(&blocks, time)) {
+                    if let Some(path) = path {
+                        let sum = sums.entry((plain(block.stack), path)).or_default();
+                        *sum = sum.saturating_add(block.size);
+                    }
+                }
+                let mut sums = Vec::from_iter(sums);
+                sums.sort_unstable_by_key(|&(key, bytes)| (bytes, key));
+                keepers.extend(sums.into_iter().map(|((stack, path), _)| (stack, path.to_owned())));
+            }
+            keepers
+        });
+        keepers.get(&plain(stack)).map(String::as_str)
     }
 
     /// The module just inside the first repeated one, so that a label means the same all the run.

@@ -29,7 +29,9 @@ mod neighbours;
 pub(crate) mod purpose;
 mod record;
 pub(crate) mod site;
+mod site_keepers;
 mod snapshot;
+mod step_size;
 pub(crate) mod steps;
 mod training;
 
@@ -54,7 +56,9 @@ pub use neighbours::Neighbour;
 pub use purpose::Purpose;
 pub use record::Record;
 pub use site::{Origin, Site, Sites};
+pub use site_keepers::SiteKeepers;
 pub use snapshot::{DeviceMemory, Hole, Owner, Segment, Snapshot};
+pub use step_size::{SizeChange, StepSize};
 pub use steps::Steps;
 
 use crate::index::Index;

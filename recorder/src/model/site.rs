@@ -77,6 +77,11 @@ impl Site {
         self.symbols.stack(self.stack)
     }
 
+    /// Whether its largest stack is of that trace.
+    pub(crate) fn is_of(&self, sites: &Sites) -> bool {
+        Arc::ptr_eq(&self.symbols, &sites.symbols)
+    }
+
     /// The part of its bytes that [`stack`](Self::stack) has.
     pub fn stack_bytes(&self) -> u64 {
         self.stack_bytes

@@ -1,7 +1,9 @@
 //! The parts of an anatomy in words.
 
+use crate::model::looks::TensorFact;
 use crate::model::{Failure, ForwardLine, Model, ModulePath, ModuleShare, Place, Purpose};
 use crate::symbols::model_line;
+use gpumemtrace_capture::StackId;
 use std::fmt;
 
 /// `model.layers.*.mlp (16 LlamaMLP)`, `lm_head (Linear)`.
@@ -40,17 +42,27 @@ impl fmt::Display for Place {
     }
 }
 
+/// `float32[24576, 152064]`.
+impl fmt::Display for TensorFact<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}{:?}", self.dtype, self.shape)
+    }
+}
+
 /// What a request was for: `linear in lm_head`, `MmBackward0`. `None` if that would only
 /// repeat the user's line.
 pub(super) fn activity(model: &Model, failure: &Failure) -> Option<String> {
     let stack = failure.event.stack;
-    let operator = model.operator(stack);
-    if let Some(node) = operator.filter(|it| it.is_autograd_node) {
-        let line =
-            model.categories_at(failure.position).forward_line(stack, failure.requested_bytes);
-        return Some(Place::Node(node.name.clone(), line).to_string());
-    }
-    let operator = operator.map(|it| it.name.clone()).filter(|name| name != "empty");
+    let Some(node) = model.operator(stack).filter(|it| it.is_autograd_node) else {
+        return work_of(model, stack);
+    };
+    let line = model.categories_at(failure.position).forward_line(stack, failure.requested_bytes);
+    Some(Place::Node(node.name.clone(), line).to_string())
+}
+
+/// A stack's operator, and its module or its line in a package.
+pub(super) fn work_of(model: &Model, stack: StackId) -> Option<String> {
+    let operator = model.operator(stack).map(|it| it.name.clone()).filter(|name| name != "empty");
     let frames = model.symbols().own_stack(stack);
     let own_line = model.sites().origin(stack, true).line.clone();
     let line = model_line(&frames)

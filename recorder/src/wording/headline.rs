@@ -4,7 +4,7 @@ use super::Death;
 use crate::diagnosis::{Diagnosis, Explanation, Headline, MemoryTrend, Unseen};
 use crate::model::{FailureOutcome, Model};
 use crate::trace::Ended;
-use crate::words::{counted, duration};
+use crate::words::{count, counted, duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -56,6 +56,8 @@ impl Title {
             FailureOutcome::Fatal => (Severity::Alarm, "", ""),
         };
         let mut place = if names_process { format!(" in {}", model.name()) } else { String::new() };
+        let step = model.step_at(failure.position);
+        place.extend(step.map(|step| format!(", in step {}", count(step + 1))));
         place.extend(
             model.phase_at(failure.position + 1).map(|phase| format!(", in phase {phase}")),
         );

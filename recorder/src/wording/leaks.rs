@@ -57,7 +57,9 @@ impl Leak {
 
     /// What it holds and how it behaves, as sentences.
     pub fn description(&self, model: &Model) -> String {
-        self.sentence(model, "It", self.site.bytes, self.site.blocks)
+        let keeper =
+            self.main_keeper(model).map(|it| format!(" It is {}.", super::keepers::kept_by(&it)));
+        self.sentence(model, "It", self.site.bytes, self.site.blocks) + &keeper.unwrap_or_default()
     }
 
     /// What its site's `blocks` counts.
@@ -104,6 +106,8 @@ impl Leak {
             let in_pytorch = is_python && model.uses_pytorch();
             let advice = if in_pytorch { cache.advice_in_pytorch } else { cache.advice };
             return format!("What grows at {place} is {}. {advice}", cache.what);
+        } else if let Some(keeper) = self.main_keeper(model) {
+            return super::keepers::advice(&keeper);
         }
         match (self.kind, pool.filter(|pool| pool.outside_view.is_some())) {
             (LeakKind::LateFreed, _) if is_python => format!(

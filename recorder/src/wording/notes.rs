@@ -49,7 +49,15 @@ pub fn notices(model: &Model) -> Vec<String> {
         Unseen::InsidePool(pool) => opaque_pool(pool),
         _ => None,
     });
-    model.trace().dictionary().notices.iter().cloned().chain(pools).collect()
+    model
+        .trace()
+        .dictionary()
+        .notices
+        .iter()
+        .cloned()
+        .chain(pools)
+        .chain(super::keepers::notices(model.looks()))
+        .collect()
 }
 
 fn opaque_pool(OpaquePool { framework, bytes }: OpaquePool) -> Option<String> {

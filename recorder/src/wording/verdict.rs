@@ -61,6 +61,7 @@ impl Verdict {
             if !failure.kind().is_some_and(|kind| kind.is_pinned() || kind == MemoryKind::Managed) {
                 reasons.push(arithmetic(model, failure, found));
             }
+            reasons.extend(found.step.as_ref().map(|step| step.sentence(model)));
             reasons.extend(contributions(found));
             if model.ledger().totals().lost_events > 0 {
                 reasons.push("Events were lost, so these figures may be off.".to_owned());
@@ -130,6 +131,9 @@ fn reason(model: &Model, index: usize, found: &Explanation) -> String {
     match (&found.evidence, first) {
         (Evidence::Leak(Some(leak)), Some(Culprit { site, .. })) => {
             let mut text = leak.sentence(model, &site.origin.brief(), site.bytes, site.blocks);
+            let keeper = found.keepers.first().and_then(|it| it.first()).cloned();
+            let keeper = leak.main_keeper(model).map(|main| keeper.unwrap_or(main));
+            text.extend(keeper.map(|it| format!(" It is {}.", super::keepers::kept_by(&it))));
             if let [_, more @ ..] = &found.leaked[..]
                 && !more.is_empty()
             {

@@ -1,8 +1,10 @@
 //! What the memory is, as text and as JSON.
 
+use super::parts::keepers_json;
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::{Anatomy, Category, Model, Origin, Place, Portion};
+use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::words::counted;
 use serde_json::{Value, json};
 
@@ -10,6 +12,8 @@ const MOST_IN_JSON: usize = 50;
 const MOST_OPERATORS: usize = 5;
 /// A part gets a row if it has one part in this many of the memory.
 const ROW_DIVISOR: u64 = 50;
+/// The same for a tensor's shape, and for a keeper.
+const NOTABLE_DIVISOR: u64 = 12;
 
 /// Whether it says more than the sites do.
 pub fn is_telling(anatomy: &Anatomy) -> bool {
@@ -21,6 +25,7 @@ pub fn is_telling(anatomy: &Anatomy) -> bool {
 /// unless that is `named`, or that of the part before. Returns the lines that were named.
 pub fn table<'a>(
     page: &mut Page,
+    model: &Model,
     anatomy: &'a Anatomy,
     rows: usize,
     mut named: Option<&'a Origin>,
@@ -53,6 +58,13 @@ pub fn table<'a>(
             named = Some(origin);
             origins.push(origin);
         }
+        let largest = part.blocks.first().filter(|it| it.size >= anatomy.bytes() / NOTABLE_DIVISOR);
+        if let Some(tensor) = largest.and_then(|block| model.looks().tensor(block)) {
+            text += &format!(
+                "; {}{tensor}",
+                if part.blocks.len() > 1 { "the largest is " } else { "" }
+            );
+        }
         lines.push((part.bytes, part.category.label(), text));
     }
     match state[..] {
@@ -77,6 +89,16 @@ pub fn table<'a>(
     for (bytes, category, text) in lines {
         page.paragraph(Tone::Plain, &format!("  {:>9}  {category:<width$}  ", Bytes(bytes)), text);
     }
+    for keeper in
+        anatomy.leftovers.iter().filter(|it| it.bytes >= anatomy.bytes() / NOTABLE_DIVISOR).take(2)
+    {
+        let text = format!(
+            "Of that, {} is not of this step: it is {}.",
+            Bytes(keeper.bytes),
+            kept_by(keeper)
+        );
+        page.paragraph(Tone::Plain, "  ", text);
+    }
     origins
 }
 
@@ -99,8 +121,8 @@ fn by_category(parts: &[&Portion], most: usize) -> String {
 }
 
 /// The table, and then the operators.
-pub fn in_full(page: &mut Page, anatomy: &Anatomy, rows: usize) {
-    table(page, anatomy, rows, None);
+pub fn in_full(page: &mut Page, model: &Model, anatomy: &Anatomy, rows: usize) {
+    table(page, model, anatomy, rows, None);
     let operators = anatomy.operators.iter().take(MOST_OPERATORS);
     let named: Vec<_> =
         operators.map(|(name, bytes)| format!("{name} {}", Bytes(*bytes))).collect();
@@ -109,7 +131,7 @@ pub fn in_full(page: &mut Page, anatomy: &Anatomy, rows: usize) {
     }
 }
 
-pub fn json(_model: &Model, anatomy: &Anatomy) -> Value {
+pub fn json(model: &Model, anatomy: &Anatomy) -> Value {
     let module = |(place, bytes): &(Place, u64)| {
         let (name, class, line) = match place {
             Place::Module(share) => (share.path.name.clone(), Some(&share.path.class), None),
@@ -130,12 +152,18 @@ pub fn json(_model: &Model, anatomy: &Anatomy) -> Value {
             "site": part.site.origin.to_string(),
         })
     };
-    let tensors = anatomy.largest.iter().map(|block| json!({ "bytes": block.size }));
+    let tensors = anatomy.largest.iter().map(|block| {
+        let fact = model.looks().tensor(block);
+        let (shape, dtype, keeper) =
+            (fact.map(|it| it.shape), fact.map(|it| it.dtype), fact.map(|it| it.keeper));
+        json!({ "bytes": block.size, "shape": shape, "dtype": dtype, "keeper": keeper })
+    });
     json!({
         "categories": anatomy.categories,
         "modules": Value::from_iter(anatomy.modules.iter().take(MOST_IN_JSON).map(module)),
         "operators": Value::from_iter(anatomy.operators.iter().take(MOST_IN_JSON).map(operator)),
         "tensors": Value::from_iter(tensors),
+        "leftovers": keepers_json(&anatomy.leftovers),
         "parts": Value::from_iter(anatomy.parts.iter().take(MOST_IN_JSON).map(part)),
     })
 }

@@ -4,8 +4,11 @@ use super::parts::{self, INDENT};
 use super::{Report, anatomy};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::diagnosis::{Cause, Diagnosis, Explanation, Leak, LeakKind};
+use gpumemtrace_recorder::diagnosis::{
+    Cause, Diagnosis, Excuse, Excused, Explanation, Leak, LeakKind,
+};
 use gpumemtrace_recorder::model::{Model, Site};
+use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::wording::{Death, Severity, Title};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use std::collections::HashMap;
@@ -54,7 +57,12 @@ impl Report<'_> {
             .fatal_failure()
             .is_some_and(|index| model.verdict(index).advice.contains(&first.advice(model)));
         for (index, &(model, leak, processes)) in distinct.iter().take(MOST_LISTED).enumerate() {
-            parts::row(page, leak.site.bytes, leak.site.blocks, leak.site.title());
+            parts::counted_row(
+                page,
+                leak.site.bytes,
+                &counted(leak.site.blocks, leak.noun()),
+                leak.site.title(),
+            );
             let place = match processes {
                 1 if model.devices().len() > 1 && leak.is_on_device() => {
                     format!(" on GPU {}{}", leak.device, self.within(model))
@@ -63,6 +71,10 @@ impl Report<'_> {
                 _ => format!(", in {}", counted(processes, "process")),
             };
             page.paragraph(Tone::Plain, INDENT, leak.behaviour(model) + &place);
+            if index > 0 || !is_explained {
+                let keeper = leak.main_keeper(model);
+                keeper.iter().for_each(|it| page.paragraph(Tone::Plain, INDENT, kept_by(it)));
+            }
             if index == 0 && !is_explained {
                 parts::stack_of(page, &leak.site);
             }
@@ -130,6 +142,25 @@ impl Report<'_> {
         }
     }
 
+    /// What rose with the steps and is no leak, so that the user can disagree.
+    pub(super) fn excused(&self, page: &mut Page, focus: &Model) {
+        let excused: Vec<_> = focus.excused().iter().filter(|it| it.why != Excuse::Small).collect();
+        if !excused.is_empty() {
+            page.section(Tone::Heading, "Grew, and is not called a leak");
+        }
+        for Excused { growth, why } in excused.iter().take(MOST_CULPRITS) {
+            parts::row(page, growth.site.bytes, growth.site.blocks, growth.site.title());
+            page.paragraph(
+                Tone::Plain,
+                INDENT,
+                format!("{}, but {}", growth.behaviour(focus), why.reason()),
+            );
+        }
+        if let Some(more @ 1..) = excused.len().checked_sub(MOST_CULPRITS) {
+            page.line(Tone::Plain, format!("  and {more} more, in the report with --json"));
+        }
+    }
+
     pub(super) fn unfreed(&self, page: &mut Page, focus: &Model) {
         let unfreed =
             self.diagnosis.leaks.iter().filter(|(model, leak)| {
@@ -165,7 +196,7 @@ fn verdict(page: &mut Page, model: &Model, index: usize) {
         page.line(Tone::Plain, "");
         let failure = &model.failures()[index];
         let asker = model.sites().origin(failure.event.stack, failure.is_for_tensor());
-        let named = anatomy::table(page, &found.anatomy, MOST_PARTS, Some(&asker));
+        let named = anatomy::table(page, model, &found.anatomy, MOST_PARTS, Some(&asker));
         if let Some(first) =
             verdict.culprits.first().filter(|it| !named.contains(&&*it.site.origin))
         {
@@ -182,6 +213,9 @@ fn verdict(page: &mut Page, model: &Model, index: usize) {
             let site = &culprit.site;
             let pins = culprit.pinned_bytes.map(|bytes| format!(", pinning {}", Bytes(bytes)));
             parts::row(page, site.bytes, site.blocks, site.title() + &pins.unwrap_or_default());
+            if rank > 0 || verdict.cause != Cause::Leak {
+                parts::keepers(page, site, &found.keepers[rank]);
+            }
             if rank == 0 {
                 parts::stack_of(page, &first.site);
             }

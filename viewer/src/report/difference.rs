@@ -4,31 +4,37 @@ use super::anatomy;
 use super::parts::{extended, site_json};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
+use gpumemtrace_recorder::model::looks::Keeper;
 use gpumemtrace_recorder::model::{
-    Anatomy, Category, Change, Grouping, Model, Moment, Purpose, Site, difference, follow_edits,
+    Anatomy, Category, Change, Grouping, Model, Moment, Purpose, Site, SiteKeepers, difference,
+    follow_edits,
 };
+use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::words::{count, counted, signed};
 use serde_json::{Value, json};
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 const MOST_CHANGES: usize = 30;
+const MOST_WITH_KEEPER: usize = 3;
 const MOST_PARTS: usize = 8;
 
 /// One side of a difference: what some processes held, each at a moment of its own.
 pub struct Holdings<'a> {
     name: String,
     sites: Vec<Site>,
+    keepers: Vec<SiteKeepers<'a>>,
     /// The process that held the most first.
     processes: Vec<(&'a Model, u64, Anatomy)>,
 }
 
 impl<'a> Holdings<'a> {
     pub fn new(name: String, moments: Vec<(&'a Model, Moment)>) -> Self {
-        let (mut sites, mut processes) = (Vec::new(), Vec::new());
+        let (mut sites, mut keepers, mut processes) = (Vec::new(), Vec::new(), Vec::new());
         for (model, moment) in moments {
             if moment == model.peak() {
                 sites.extend(model.top_sites());
+                keepers.push(model.keepers_at_peak());
                 processes.push((
                     model,
                     model.ledger().peak().position,
@@ -37,6 +43,7 @@ impl<'a> Holdings<'a> {
             } else {
                 let snapshot = model.snapshot(moment);
                 sites.extend(model.sites().group(snapshot.blocks()));
+                keepers.push(model.keepers_by_site(snapshot.blocks(), snapshot.position));
                 processes.push((
                     model,
                     snapshot.position,
@@ -45,7 +52,7 @@ impl<'a> Holdings<'a> {
             }
         }
         processes.sort_by_key(|(.., anatomy)| Reverse(anatomy.bytes()));
-        Self { name, sites: Site::merge(sites), processes }
+        Self { name, sites: Site::merge(sites), keepers, processes }
     }
 
     fn bytes(&self) -> u64 {
@@ -92,6 +99,12 @@ impl<'a> Difference<'a> {
         Self { sides, changes, parts }
     }
 
+    /// What keeps a site afterwards, or kept it before if it is gone.
+    fn keepers(&self, change: &Change) -> Vec<Keeper> {
+        let side = &self.sides[usize::from(change.after.1 > 0)];
+        side.keepers.iter().flat_map(|it| it.of(&change.site)).collect()
+    }
+
     pub fn text(&self, colour: bool) -> String {
         let mut page = Page::new(colour);
         for (letter, side) in ["A", "B"].iter().zip(&self.sides) {
@@ -108,7 +121,7 @@ impl<'a> Difference<'a> {
         page.section(Tone::Heading, format!("{total} from A to B"));
         let heads = format!("{:>11} {:>9} {:>9} {:>14}  site", "change", "A", "B", "blocks");
         page.line(Tone::Faint, heads);
-        for change in self.changes.iter().take(MOST_CHANGES) {
+        for (rank, change) in self.changes.iter().take(MOST_CHANGES).enumerate() {
             let (before, after) = (Bytes(change.before.0), Bytes(change.after.0));
             let blocks = format!("{} -> {}", count(change.before.1), count(change.after.1));
             let (bytes, site) = (signed(change.bytes()), change.site.title());
@@ -116,6 +129,11 @@ impl<'a> Difference<'a> {
                 Tone::Plain,
                 format!("{bytes:>11} {before:>9} {after:>9} {blocks:>14}  {site}"),
             );
+            if rank < MOST_WITH_KEEPER
+                && let Some(keeper) = self.keepers(change).first()
+            {
+                page.paragraph(Tone::Faint, &" ".repeat(48), kept_by(keeper));
+            }
         }
         if let Some(rest @ [_, ..]) = self.changes.get(MOST_CHANGES..) {
             let bytes = signed(rest.iter().map(Change::bytes).sum());
@@ -152,7 +170,7 @@ impl<'a> Difference<'a> {
                 "before": { "bytes": change.before.0, "blocks": change.before.1 },
                 "after": { "bytes": change.after.0, "blocks": change.after.1 },
             });
-            extended(site_json(&change.site), figures)
+            extended(site_json(&change.site, &self.keepers(change)), figures)
         });
         json!({
             "schema": 1,

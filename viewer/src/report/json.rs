@@ -6,7 +6,7 @@ use super::{Report, anatomy};
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::{Direction, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind, Tally};
-use gpumemtrace_recorder::diagnosis::Explanation;
+use gpumemtrace_recorder::diagnosis::{Excused, Explanation};
 use gpumemtrace_recorder::model::{Gpu, Job, Model};
 use gpumemtrace_recorder::wording::Title;
 use serde_json::{Map, Value, json};
@@ -19,13 +19,20 @@ impl Report<'_> {
         let imbalance = job
             .imbalance()
             .map(|(highest, median)| json!({ "highest": highest, "median": median }));
+        let keepers: Vec<_> = models().map(Model::keepers_at_peak).collect();
+        let top_site =
+            |site| site_json(site, &keepers.iter().flat_map(|it| it.of(site)).collect::<Vec<_>>());
+        let top_sites = job.top_sites();
+        let excused =
+            models().flat_map(|model| model.excused().iter().map(move |it| excuse(model, it)));
         json!({
             "schema": 1,
             "headline": { "text": title.full, "brief": title.brief, "severity": title.severity },
             "processes": Value::from_iter(models().map(process)),
-            "top_sites": Value::from_iter(job.top_sites().iter().map(site_json)),
+            "top_sites": Value::from_iter(top_sites.iter().map(top_site)),
             "ooms": Value::from_iter(ooms),
             "leaks": Value::from_iter(self.diagnosis.leaks.iter().map(|(model, it)| leak(model, it))),
+            "excused": Value::from_iter(excused),
             "bad_frees": Value::from_iter(self.bad_frees.iter().map(|(model, it)| bad_free(model, it))),
             "findings": Value::from_iter(self.findings.iter().map(|(model, it)| waste::finding(model, it))),
             "gpus": Value::from_iter(job.gpus().iter().map(|it| gpu(job, it))),
@@ -80,13 +87,14 @@ fn process(model: &Model) -> Value {
             "bytes": peak.bytes,
             "time": seconds(peak.time),
             "anatomy": anatomy::json(model, model.anatomy_at_peak()),
+            "step": step(model, peak.position),
             "purposes": model.sites().purposes(model.ledger().blocks_at_peak()),
         },
         "steps": steps,
         "phases": super::phases::json(model),
         "cards": Value::from_iter(devices.iter().map(|it| card_json(it.device, &it.card))),
         "overhead": tallies(model.overheads()),
-        "managed_sites": Value::from_iter(model.managed_sites().iter().map(site_json)),
+        "managed_sites": Value::from_iter(model.managed_sites().iter().map(|it| site_json(it, &[]))),
         "managed_hints": tallies(model.managed_hints()),
         "managed_ranges": waste::managed_ranges(model),
         "copies": waste::profile(model),
@@ -110,35 +118,37 @@ fn tally(model: &Model, tally: &Tally) -> Value {
 
 fn failure(model: &Model, index: usize) -> Value {
     let (failure, verdict) = (&model.failures()[index], model.verdict(index));
-    let culprits = verdict.culprits.iter().map(|culprit| {
-        extended(site_json(&culprit.site), json!({ "pinned_bytes": culprit.pinned_bytes }))
+    let found = Explanation::of(model, index);
+    let culprits = verdict.culprits.iter().zip(&found.keepers).map(|(culprit, keepers)| {
+        extended(site_json(&culprit.site, keepers), json!({ "pinned_bytes": culprit.pinned_bytes }))
     });
     let contributing =
         verdict.contributing.iter().map(|(cause, bytes)| json!({ "cause": cause, "bytes": bytes }));
     json!({
-        "pid": model.process().pid,
-        "time": seconds(failure.event.time),
-        "device": failure.event.device,
-        "thread": model.thread_name(failure.event.thread),
-        "phase": model.phase_at(failure.position + 1),
-        "call": model.trace().dictionary().api(failure.event.api),
-        "requested_bytes": failure.requested_bytes,
-        "outcome": failure.outcome(),
-        "attempts": failure.attempts(),
-        "recovered": failure.recovered,
-        "survived": failure.was_survived(),
-        "cause": verdict.cause,
-        "contributing": Value::from_iter(contributing),
-        "request": verdict.request,
-        "reasons": verdict.reasons,
-        "advice": verdict.advice,
-        "anatomy": anatomy::json(model, &Explanation::of(model, index).anatomy),
-        "room": verdict.room,
-        "card": card_json(failure.event.device, &verdict.card),
-        "cap": verdict.room.cap_bytes.map(|cap| card_json(failure.event.device, &verdict.card.within_cap(cap))),
-        "culprits": Value::from_iter(culprits),
-        "stack": stack(model, failure.event.stack),
-    })
+           "pid": model.process().pid,
+           "time": seconds(failure.event.time),
+           "device": failure.event.device,
+           "thread": model.thread_name(failure.event.thread),
+           "phase": model.phase_at(failure.position + 1),
+           "call": model.trace().dictionary().api(failure.event.api),
+           "requested_bytes": failure.requested_bytes,
+           "outcome": failure.outcome(),
+           "attempts": failure.attempts(),
+           "recovered": failure.recovered,
+           "survived": failure.was_survived(),
+           "cause": verdict.cause,
+           "contributing": Value::from_iter(contributing),
+           "request": verdict.request,
+           "reasons": verdict.reasons,
+           "advice": verdict.advice,
+           "anatomy": anatomy::json(model, &found.anatomy),
+    "step": step(model, failure.position + 1),
+           "room": verdict.room,
+           "card": card_json(failure.event.device, &verdict.card),
+           "cap": verdict.room.cap_bytes.map(|cap| card_json(failure.event.device, &verdict.card.within_cap(cap))),
+           "culprits": Value::from_iter(culprits),
+           "stack": stack(model, failure.event.stack),
+       })
 }
 
 fn leak(model: &Model, leak: &Leak) -> Value {
@@ -149,7 +159,7 @@ fn leak(model: &Model, leak: &Leak) -> Value {
         "object": leak.object.map(|_| leak.noun()),
         "device": leak.device,
     });
-    let common = extended(common, site_json(&leak.site));
+    let common = extended(common, site_json(&leak.site, &leak.keepers(model)));
     if leak.kind == LeakKind::Unfreed {
         return common;
     }
@@ -170,6 +180,32 @@ fn leak(model: &Model, leak: &Leak) -> Value {
         }),
     };
     extended(extended(common, behaviour), particular)
+}
+
+fn excuse(model: &Model, Excused { growth, why }: &Excused) -> Value {
+    let fields = json!({
+        "pid": model.process().pid,
+        "device": growth.device,
+        "steps": growth.steps,
+        "bytes_per_step": growth.bytes_per_step,
+        "why": why,
+        "reason": why.reason(),
+    });
+    extended(site_json(&growth.site, &[]), fields)
+}
+
+fn step(model: &Model, position: u64) -> Option<Value> {
+    let (index, size) = (model.step_at(position.saturating_sub(1))?, model.step_size(position));
+    let changes = size.into_iter().flat_map(|size| &size.changes).map(
+        |it| json!({ "before_bytes": it.before, "bytes": it.now, "stack": stack(model, it.stack) }),
+    );
+    Some(json!({
+        "number": index + 1,
+        "times_usual": size.map(|it| it.times_usual),
+        "times_largest": size.map(|it| it.times_largest),
+        "times_first": size.and_then(|it| it.times_first),
+        "changes": Value::from_iter(changes),
+    }))
 }
 
 fn bad_free(model: &Model, free: &BadFree) -> Value {

@@ -41,7 +41,10 @@ pub fn peak(page: &mut Page, model: &Model, within: &str) {
     let anatomy = model.anatomy_at_peak();
     if anatomy::is_telling(anatomy) {
         page.section(Tone::Heading, "What that is");
-        anatomy::in_full(page, anatomy, MOST_PARTS);
+        anatomy::in_full(page, model, anatomy, MOST_PARTS);
+    }
+    if let Some(step) = model.step_size(peak.position).filter(|_| model.fatal_failure().is_none()) {
+        page.paragraph(Tone::Plain, "  ", step.sentence(model));
     }
 }
 

@@ -1,6 +1,6 @@
 //! The report on a job, a snapshot and a difference, as text and as JSON.
 
-mod anatomy;
+pub(crate) mod anatomy;
 mod diagnosis;
 pub mod difference;
 mod job;

@@ -2,18 +2,25 @@
 
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, MemoryKind};
+use gpumemtrace_recorder::model::looks::Keeper;
 use gpumemtrace_recorder::model::{Card, Model, Site};
 use gpumemtrace_recorder::symbols::{Frame, FrameKind, fold_to_package};
+use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::words::{counted, percent};
 use serde_json::{Value, json};
 
 /// Where the text after a size and a count of blocks begins.
 pub const INDENT: &str = "                          ";
 const STACK_LINES: usize = 6;
+const MOST_KEEPERS: usize = 10;
 
 pub fn row(page: &mut Page, bytes: u64, blocks: u64, text: impl std::fmt::Display) {
     let blocks = if blocks == 0 { "asked for".to_owned() } else { counted(blocks, "block") };
-    page.line(Tone::Plain, format!("  {:>9} {blocks:>12}  {text}", Bytes(bytes)));
+    counted_row(page, bytes, &blocks, text);
+}
+
+pub fn counted_row(page: &mut Page, bytes: u64, count: &str, text: impl std::fmt::Display) {
+    page.line(Tone::Plain, format!("  {:>9} {count:>12}  {text}", Bytes(bytes)));
 }
 
 /// The first `limit` sites, and the sum of the rest.
@@ -28,6 +35,15 @@ pub fn sites<'a>(page: &mut Page, sites: impl IntoIterator<Item = &'a Site>, lim
         let sum = |of: fn(&Site) -> u64| rest.iter().map(|it| of(it)).fold(0, u64::saturating_add);
         let label = format!("at {}", counted(rest.len() as u64, "other site"));
         row(page, sum(|site| site.bytes), sum(|site| site.blocks), label);
+    }
+}
+
+/// What keeps a site's blocks, under its row: the keepers that have a fifth of them.
+pub fn keepers(page: &mut Page, site: &Site, keepers: &[Keeper]) {
+    for keeper in keepers.iter().filter(|it| it.bytes >= site.bytes / 5).take(2) {
+        let is_all = keeper.bytes >= site.bytes - site.bytes / 10;
+        let share = if is_all { String::new() } else { format!("{} ", Bytes(keeper.bytes)) };
+        page.paragraph(Tone::Plain, INDENT, share + &kept_by(keeper));
     }
 }
 
@@ -106,14 +122,20 @@ pub fn card_json(device: u8, card: &Card) -> Value {
     })
 }
 
-pub fn site_json(site: &Site) -> Value {
+pub fn site_json(site: &Site, keepers: &[Keeper]) -> Value {
     json!({
+        "keepers": keepers_json(keepers),
         "bytes": site.bytes,
         "blocks": site.blocks,
         "site": site.title(),
         "library": site.origin.library.as_deref(),
         "stack": stack_json(&site.frames()),
     })
+}
+
+pub fn keepers_json(keepers: &[Keeper]) -> Value {
+    let keeper = |it: &Keeper| json!({ "path": it.path, "bytes": it.bytes, "how": it.how, "text": kept_by(it) });
+    Value::from_iter(keepers.iter().take(MOST_KEEPERS).map(keeper))
 }
 
 pub fn stack_json(frames: &[Frame]) -> Value {

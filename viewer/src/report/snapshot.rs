@@ -1,7 +1,7 @@
 //! Every segment and block at one moment, as text and as data.
 
 use super::anatomy;
-use super::parts::{self, card_json, memory_name, seconds, stack_json};
+use super::parts::{self, card_json, memory_name, seconds, site_json, stack_json};
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, Bytes, StackId};
@@ -11,16 +11,24 @@ use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 const MOST_SITES: usize = 10;
+const MOST_WITH_KEEPERS: usize = 5;
 
 pub fn text(model: &Model, snapshot: &Snapshot, colour: bool) -> String {
     let mut page = Page::new(colour);
     let (time, position) = (duration(snapshot.time), count(snapshot.position));
     page.section(Tone::Heading, format!("{} after {time}, at event {position}", model.name()));
-    parts::sites(&mut page, &model.sites().group(snapshot.blocks()), MOST_SITES);
+    let keepers = model.keepers_by_site(snapshot.blocks(), snapshot.position);
+    let sites = model.sites().group(snapshot.blocks());
+    let (largest, rest) = sites.split_at(MOST_WITH_KEEPERS.min(sites.len()));
+    for site in largest {
+        parts::row(&mut page, site.bytes, site.blocks, site.title());
+        parts::keepers(&mut page, site, &keepers.of(site));
+    }
+    parts::sites(&mut page, rest, MOST_SITES - MOST_WITH_KEEPERS);
     let anatomy = model.anatomy(snapshot.blocks(), snapshot.position);
     if anatomy::is_telling(&anatomy) {
         page.section(Tone::Heading, "What that is");
-        anatomy::in_full(&mut page, &anatomy, MOST_SITES);
+        anatomy::in_full(&mut page, model, &anatomy, MOST_SITES);
     }
     for memory in &snapshot.devices {
         parts::card(&mut page, &parts::gpu_name(model, memory.device), &memory.card);
@@ -100,6 +108,7 @@ fn list(page: &mut Page, segment: &Segment, line: impl Fn(&Block) -> String) {
 
 /// Blocks refer to their stacks by number, since many share one.
 struct Data<'a> {
+    model: &'a Model,
     snapshot: &'a Snapshot,
     categories: Categories<'a>,
     stacks: Vec<StackId>,
@@ -116,17 +125,21 @@ impl Data<'_> {
 
     fn blocks(&mut self, blocks: &[Block], pinned: &BTreeMap<u64, u64>) -> Value {
         Value::from_iter(blocks.iter().map(|block| {
+            let fact = self.model.looks().tensor(block);
             json!({
-                "address": block.address,
-                "bytes": block.size,
-                "memory": memory_name(block.kind),
-                "age": seconds(self.snapshot.time.saturating_sub(block.born)),
-                "stream": block.stream,
-                "category": block.is_in_use().then(|| self.categories.of(block)),
-                "pending_free": block.flags.contains(AllocFlags::PENDING_FREE),
-                "pinned_bytes": pinned.get(&block.serial).unwrap_or(&0),
-                "stack": self.stack(block.stack),
-            })
+            "shape": fact.map(|it| it.shape),
+            "dtype": fact.map(|it| it.dtype),
+            "keeper": fact.map(|it| it.keeper),
+                           "address": block.address,
+                           "bytes": block.size,
+                           "memory": memory_name(block.kind),
+                           "age": seconds(self.snapshot.time.saturating_sub(block.born)),
+                           "stream": block.stream,
+                           "category": block.is_in_use().then(|| self.categories.of(block)),
+                           "pending_free": block.flags.contains(AllocFlags::PENDING_FREE),
+                           "pinned_bytes": pinned.get(&block.serial).unwrap_or(&0),
+                           "stack": self.stack(block.stack),
+                       })
         }))
     }
 
@@ -163,12 +176,17 @@ impl Data<'_> {
 
 pub fn data(model: &Model, snapshot: &Snapshot) -> Value {
     let mut data = Data {
+        model,
         snapshot,
         categories: model.categories_at(snapshot.position),
         stacks: Vec::new(),
         numbers: BTreeMap::new(),
     };
     let devices = Value::from_iter(snapshot.devices.iter().map(|memory| data.device(memory)));
+    let (sites, keepers) = (
+        model.sites().group(snapshot.blocks()),
+        model.keepers_by_site(snapshot.blocks(), snapshot.position),
+    );
     let apart = data.blocks(&snapshot.apart, &BTreeMap::new());
     json!({
         "schema": 1,
@@ -176,6 +194,7 @@ pub fn data(model: &Model, snapshot: &Snapshot) -> Value {
         "time": seconds(snapshot.time),
         "event": snapshot.position,
         "anatomy": anatomy::json(model, &model.anatomy(snapshot.blocks(), snapshot.position)),
+        "sites": Value::from_iter(sites.iter().map(|site| site_json(site, &keepers.of(site)))),
         "devices": devices,
         "apart": apart,
         "stacks": Value::from_iter(data.stacks.iter().map(|&id| stack_json(&model.symbols().stack(id)))),

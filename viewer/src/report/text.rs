@@ -19,6 +19,7 @@ impl Report<'_> {
         memory::cards(&mut page, model);
         memory::apart(&mut page, model);
         super::phases::text(&mut page, model);
+        self.excused(&mut page, model);
         self.unfreed(&mut page, model);
         self.transfers_in_brief(&mut page, model);
         job::gpus(&mut page, self.job);

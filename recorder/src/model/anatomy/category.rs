@@ -2,6 +2,7 @@
 
 use super::lifetimes::{Endings, Lifetime, Lifetimes};
 use crate::frameworks::{self, BufferUse, cuda_libraries, torch, transformers};
+use crate::model::looks::TensorRole;
 use crate::model::{Model, Moment, Purpose};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
@@ -93,8 +94,10 @@ impl Model {
 
     fn known_weights(&self, position: u64) -> KnownWeights {
         let cursor = self.cursor(Moment::Position(position));
-        let is_weight =
-            |it: &&Block| it.is_tensor() && self.sites.purpose(it.stack) == Purpose::Model;
+        let is_weight = |it: &&Block| match self.looks().role(it) {
+            Some(role) => role == TensorRole::Parameter,
+            None => it.is_tensor() && self.sites.purpose(it.stack) == Purpose::Model,
+        };
         let weights = || cursor.ledger().blocks().filter(is_weight);
         let bytes = |is_loaded| {
             let some =
@@ -156,14 +159,33 @@ impl Categories<'_> {
         if !block.is_tensor() {
             return self.model.category_of_direct(block.stack);
         }
-        self.by_behaviour(block.stack, Some(block))
+        let (looks, buffer) = (self.model.looks(), self.model.stack_facts(block.stack).buffer);
+        match looks.role(block) {
+            // While FSDP has them gathered, they are the modules' parameters.
+            _ if matches!(buffer, Some(BufferUse::Gathered(_))) => Category::Temporaries,
+            Some(TensorRole::Parameter | TensorRole::Buffer) => Category::Weights,
+            Some(TensorRole::Gradient) => Category::Gradients,
+            Some(TensorRole::OptimizerState) => Category::Optimizer,
+            Some(TensorRole::AttentionCache) => Category::AttentionCache,
+            role => match self.by_behaviour(block.stack, Some(block)) {
+                Category::Weights if buffer.is_none() && looks.tensor(block).is_some() => {
+                    Category::Other
+                }
+                Category::Other | Category::Temporaries
+                    if role == Some(TensorRole::SavedForBackward) =>
+                {
+                    Category::Activations
+                }
+                category => category,
+            },
+        }
     }
 
     fn by_behaviour(&self, stack: StackId, block: Option<&Block>) -> Category {
         let facts = self.model.stack_facts(stack);
         match facts.buffer {
             Some(BufferUse::Weights) => return Category::Weights,
-            Some(BufferUse::Workspace(_) | BufferUse::Communication(_)) => {
+            Some(_) => {
                 return Category::Temporaries;
             }
             None if facts.keeps_attention_cache => return Category::AttentionCache,

@@ -9,6 +9,7 @@ pub use category::{Categories, Category};
 pub use modules::{CalledModule, ModulePath, ModuleShare};
 pub use operator::{ForwardLine, Operator};
 
+use super::looks::{Keeper, LinkKind};
 use super::site::by_stack;
 use super::{Model, Site};
 use crate::frameworks::BufferUse;
@@ -35,6 +36,8 @@ pub struct Anatomy {
     pub modules: Vec<(Place, u64)>,
     pub operators: Vec<(String, u64)>,
     pub largest: Vec<Block>,
+    /// What keeps tensors that are neither the model's state nor this step's work.
+    pub leftovers: Vec<Keeper>,
 }
 
 /// The blocks of one category from one place. A place's activations and temporaries count as one.
@@ -145,8 +148,34 @@ impl Model {
                 .take(MOST_TENSORS)
                 .copied()
                 .collect(),
+            leftovers: self.leftovers(&parts, &categories, position),
             parts,
         }
+    }
+
+    fn leftovers(&self, parts: &[Portion], categories: &Categories, position: u64) -> Vec<Keeper> {
+        let of_program = parts
+            .iter()
+            .filter(|it| !matches!(it.place, Place::Whole | Place::Library(_) | Place::Buffer(_)));
+        let tensors = of_program.flat_map(|part| &part.blocks).filter(|block| block.is_tensor());
+        let since = categories.lifetimes.forward_since.unwrap_or(position);
+        let (old, new): (Vec<Block>, Vec<Block>) = tensors.partition(|block| block.serial < since);
+        // An attempt that failed, or garbage, can be of this very step.
+        let is_abandoned = |keeper: &Keeper| {
+            [LinkKind::Handled, LinkKind::Traceback, LinkKind::Cycle]
+                .iter()
+                .any(|&it| keeper.link(it).is_some())
+        };
+        let mut keepers = self.keepers(&old, position);
+        for keeper in self.keepers(&new, position).into_iter().filter(is_abandoned) {
+            match keepers.iter_mut().find(|known| known.path == keeper.path) {
+                Some(known) => known.bytes = known.bytes.saturating_add(keeper.bytes),
+                None => keepers.push(keeper),
+            }
+        }
+        keepers.retain(|keeper| keeper.link(LinkKind::Nothing).is_none());
+        keepers.sort_by_key(|keeper| Reverse(keeper.bytes));
+        keepers
     }
 
     pub fn anatomy_at_peak(&self) -> &Anatomy {
@@ -195,7 +224,9 @@ impl Model {
                 Place::Library(library)
             }
             (Some(BufferUse::Workspace(library)), ..) => Place::Library(library.into()),
-            (Some(BufferUse::Communication(name)), ..) => Place::Buffer(name),
+            (Some(BufferUse::Communication(name) | BufferUse::Gathered(name)), ..) => {
+                Place::Buffer(name)
+            }
             (.., Some(node), _) => {
                 Place::Node(node.name.clone(), categories.forward_line(block.stack, block.size))
             }

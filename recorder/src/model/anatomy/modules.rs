@@ -1,6 +1,7 @@
 //! The modules that a stack ran in, and the level at which to sum memory by module.
 
 use crate::model::Model;
+use crate::model::looks::ModuleName;
 use crate::total;
 use gpumemtrace_capture::{ModuleCall, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -39,9 +40,31 @@ impl Model {
         })
     }
 
+    /// Whether a module's name within its model is not enough to tell it.
+    fn has_several_models(&self) -> bool {
+        struct HasSeveralModels(bool);
+        let find = || {
+            let dictionary = self.trace().dictionary();
+            let innermost =
+                dictionary.stack_ids().filter_map(|it| dictionary.module_calls(it).next());
+            let named = innermost.filter_map(|call| self.looks().module(call.id));
+            let mut roots = named.filter(|it| !it.name.is_empty()).map(|it| &it.root);
+            HasSeveralModels(roots.next().is_some_and(|first| roots.any(|root| root != first)))
+        };
+        self.derived(0, find).0
+    }
+
     fn called_module(&self, call: ModuleCall) -> CalledModule {
         let class = self.trace().dictionary().name(call.class).unwrap_or("Module").to_owned();
-        let own_name = class.clone();
+        let own_name = match self.looks().module(call.id) {
+            None => class.clone(),
+            Some(ModuleName { root, name, .. }) if name.is_empty() => root.clone(),
+            Some(ModuleName { root, name, .. }) => {
+                let needs_root =
+                    self.has_several_models() || name.starts_with(|it: char| it.is_ascii_digit());
+                if needs_root { format!("{root}.{name}") } else { name.clone() }
+            }
+        };
         let is_index = |part: &str| !part.is_empty() && part.bytes().all(|it| it.is_ascii_digit());
         let parts: Vec<_> =
             own_name.split('.').map(|it| if is_index(it) { "*" } else { it }).collect();

@@ -12,8 +12,14 @@ use std::time::Duration;
 
 /// More columns than a terminal has.
 pub const RESOLUTION: usize = 1024;
-pub const GROUPINGS: [Grouping; 5] =
-    [Grouping::Site, Grouping::Category, Grouping::Module, Grouping::Operator, Grouping::Library];
+pub const GROUPINGS: [Grouping; 6] = [
+    Grouping::Site,
+    Grouping::Category,
+    Grouping::Module,
+    Grouping::Operator,
+    Grouping::Keeper,
+    Grouping::Library,
+];
 
 pub fn grouping_name(grouping: Grouping) -> &'static str {
     match grouping {
@@ -21,6 +27,7 @@ pub fn grouping_name(grouping: Grouping) -> &'static str {
         Grouping::Category => "category",
         Grouping::Module => "module",
         Grouping::Operator => "operator",
+        Grouping::Keeper => "keeper",
         Grouping::Library => "library",
     }
 }

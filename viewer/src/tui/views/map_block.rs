@@ -44,6 +44,14 @@ pub fn draw(
     });
     let inner = canvas.panel(area, title, &home);
     let mut lines = wrap("", &life(app, block), Style::new(), inner.width);
+    if let Some(tensor) = app.model().looks().tensor(block) {
+        lines.extend(wrap(
+            "",
+            &format!("{tensor}, kept by {}", tensor.keeper),
+            Style::new(),
+            inner.width,
+        ));
+    }
     if let Some(pin) =
         app.present.fragmentation().pins.iter().find(|it| it.block.serial == block.serial)
     {

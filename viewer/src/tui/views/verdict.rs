@@ -6,8 +6,8 @@ use crate::tui::state::App;
 use crate::tui::theme::Theme;
 use crate::tui::widgets::stack;
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::diagnosis::{Diagnosis, Headline};
-use gpumemtrace_recorder::model::Site;
+use gpumemtrace_recorder::diagnosis::{Cause, Diagnosis, Explanation, Headline};
+use gpumemtrace_recorder::model::{Anatomy, Site};
 use gpumemtrace_recorder::wording::{self, Death, Severity, Title};
 use gpumemtrace_recorder::words::{counted, percent};
 use ratatui::style::Style;
@@ -75,8 +75,22 @@ impl VerdictPanel {
         }
         self.say("Failed", &format!("{}.", verdict.request), plain);
         self.say("Why", &verdict.reasons.join(" "), plain);
+        if verdict.cause == Cause::Peak {
+            self.anatomy(&Explanation::of(app.model(), index).anatomy);
+        }
         for (index, advice) in verdict.advice.iter().enumerate() {
             self.say(if index == 0 { "Try" } else { "Or" }, advice, plain);
+        }
+    }
+
+    fn anatomy(&mut self, anatomy: &Anatomy) {
+        let parts = anatomy.parts.iter().take(3).map(|part| {
+            let place = Some(part.place.to_string()).filter(|it| !it.is_empty());
+            let place = place.map(|it| format!(" in {it}")).unwrap_or_default();
+            format!("{} of {}{place}", Bytes(part.bytes), part.category.label())
+        });
+        if crate::report::anatomy::is_telling(anatomy) {
+            self.say("What", &(parts.collect::<Vec<_>>().join("; ") + "."), Style::new());
         }
     }
 
@@ -99,6 +113,7 @@ impl VerdictPanel {
             share.unwrap_or_default()
         );
         self.say("Peak", &text, plain);
+        self.anatomy(model.anatomy_at_peak());
         let totals = model.ledger().totals();
         for (label, memory) in [("Managed", totals.managed), ("Pinned", totals.pinned)] {
             if memory.peak_bytes > 0 {
