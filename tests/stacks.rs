@@ -144,6 +144,32 @@ fn return_addresses_are_those_that_libgcc_finds() {
 }
 
 #[test]
+fn a_predicted_stack_is_the_one_that_a_walk_would_find() {
+    let programs = Programs::new().build("twins.so", "twins.c", "-O2 -shared -l:libcudart.so.13");
+    for python in pythons() {
+        let script = repository().join("fixtures/stacks/steps.py");
+        let trace = record(simulated(&python).arg(script).arg(programs.path("twins.so"))).trace();
+        let symbols = Symbols::new(trace.dictionary().clone());
+        let (mut size, mut checked) = (0, 0);
+        for event in events(&trace) {
+            match event.op {
+                Op::Alloc { size: allocated, .. } => size = allocated,
+                Op::Free { .. } => {}
+                _ => continue,
+            }
+            let stack = symbols.stack(event.stack);
+            let turns = functions(&stack)
+                .into_iter()
+                .rev()
+                .filter_map(|name| ["left", "right"].iter().position(|turn| name.ends_with(turn)));
+            assert_eq!(turns.fold(1, |route, turn| route * 2 + turn as u64), size, "{python}");
+            checked += 1;
+        }
+        assert_eq!(checked, 2 * 25 * 40);
+    }
+}
+
+#[test]
 fn the_smallest_thread_stack_is_enough() {
     let stacks = stacks(&Programs::places().run("tiny"));
     assert_eq!(functions(&stacks[&1]), ["inlined", "allocate", "allocate_on_thread"]);

@@ -12,6 +12,7 @@ use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::record::{EventWords, definition_words};
 use gpumemtrace_capture::ring::{Outcome, Ring};
 use gpumemtrace_capture::{Definition, Event, Op, RawEvent, ThreadId};
+use gpumemtrace_stacks::prefetch;
 use std::io;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -163,6 +164,8 @@ impl Trace {
     fn append(&self, words: &[u64], outcome: Option<Outcome>) -> Option<u64> {
         let slots =
             self.ring.append(words, outcome).or_else(|| self.wait_and_append(words, outcome))?;
+        // The recorder read it last, and the next event's lock would wait for it to come back.
+        prefetch(self.ring.addresses(slots.end)[1]);
         // The one system call on this path, once in a chunk's worth of events.
         if slots.start ^ slots.end >= drain::chunk_slots(&self.ring) {
             self.wake_recorder();

@@ -1,18 +1,22 @@
 //! Captures and interns native and Python stacks inside the traced process.
 //!
-//! A capture first reduces the stack to one number, using only the calling thread's caches.
-//! Only when that number is new are the frames named, merged and defined, under a shared lock.
+//! A capture first tries the stack that it expects. Failing that, it reduces the stack to one number,
+//! using only the calling thread's caches. Only when that number is new are the frames named, merged and defined, under a shared lock.
 
+mod forecast;
 mod interner;
 mod merge;
 mod module_calls;
 mod native;
 mod python;
 
+pub use native::prefetch;
+
+use forecast::{Forecast, Pattern};
 use gpumemtrace_capture::{Definition, NameId, StackId};
 use interner::Interner;
 use native::{Registers, Sites, Unwinder};
-use python::{Interpreter, Keys, ModuleCodes, Waiter};
+use python::{Interpreter, Keys, LineTables, ModuleCodes, Waiter};
 use rustc_hash::FxHashMap;
 use std::ops::ControlFlow;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -40,25 +44,76 @@ pub struct Stacks {
     interner: Mutex<Interner>,
 }
 
-/// One thread's caches. They must be used on that thread only.
+/// One thread's caches. They must be used on that thread only. What every event reads comes first.
 #[derive(Default)]
+#[repr(C)]
 pub struct ThreadStacks {
     /// The address of the [`Stacks`] that the caches belong to.
     owner: usize,
-    unwinder: Unwinder,
+    forecast: Forecast,
     interpreter: Option<Interpreter>,
+    unwinder: Unwinder,
+    module_codes: ModuleCodes,
     /// Made once the thread is seen to be in a process that runs Python.
     waiter: Option<Waiter>,
-    module_codes: ModuleCodes,
-    known: FxHashMap<u64, StackId>,
+    known: FxHashMap<u64, KnownStack>,
+    line_tables: LineTables,
+}
+
+#[derive(Clone, Copy)]
+struct KnownStack {
+    id: StackId,
+    /// `None` while the stack has been seen only within modules.
+    pattern: Option<Pattern>,
+}
+
+/// What the interpreter says of a stack.
+#[derive(Clone, Copy, Default)]
+struct PythonPart {
+    keys: Keys,
+    has_own_frames: bool,
+    /// Whether the frames of a thread that waits for this one follow.
+    waits: bool,
+    wants_modules: bool,
+}
+
+impl PythonPart {
+    #[inline(always)]
+    fn key(self, start: &Registers) -> u64 {
+        self.keys.lines ^ self.keys.modules ^ start.pc as u64
+    }
 }
 
 impl ThreadStacks {
+    #[inline(always)]
+    fn read_python(&mut self, wants_modules: bool) -> PythonPart {
+        let (Some(interpreter), Some(waiter)) = (&self.interpreter, &mut self.waiter) else {
+            return PythonPart { wants_modules, ..PythonPart::default() };
+        };
+        let own = interpreter.own_keys(if wants_modules {
+            &self.module_codes
+        } else {
+            ModuleCodes::NONE
+        });
+        let (mut keys, waits) =
+            (own.unwrap_or_default(), own.is_none() || waiter.serves_autograd());
+        if waits {
+            keys = keys.then(waiter.update(interpreter, self.unwinder.stack()));
+            keys.modules *= u64::from(wants_modules);
+        }
+        PythonPart { keys, has_own_frames: own.is_some(), waits, wants_modules }
+    }
+
     fn remember(&mut self, key: u64, id: StackId) {
         if self.known.len() >= MOST_KNOWN_STACKS {
-            self.known.clear();
+            self.forget_stacks();
         }
-        self.known.insert(key, id);
+        self.known.entry(key).or_insert(KnownStack { id, pattern: None });
+    }
+
+    fn forget_stacks(&mut self) {
+        self.known.clear();
+        self.forecast.clear();
     }
 }
 
@@ -69,38 +124,77 @@ impl Stacks {
 
     /// The calling thread's stack, without this library's frames. [`StackId::NONE`] if there is
     /// nothing to record, or if `define` failed.
+    #[inline]
     pub fn capture(&self, thread: &mut ThreadStacks, define: Define) -> StackId {
+        self.take(thread, false, define)
+    }
+
+    /// The same, with a number of its own for each of PyTorch's modules that it runs in.
+    #[inline]
+    pub fn capture_with_modules(&self, thread: &mut ThreadStacks, define: Define) -> StackId {
+        self.take(thread, true, define)
+    }
+
+    /// There is one copy of this, since every event finds it out of the nearest cache.
+    #[inline(never)]
+    fn take(&self, thread: &mut ThreadStacks, wants_modules: bool, define: Define) -> StackId {
         if self.mode == StackMode::None {
             return StackId::NONE;
         }
         let mut start = Registers::default();
         start.load();
         self.refresh(thread);
-
-        // Walking the native stack is also how an interpreter that was loaded late is noticed.
-        let walks_native = self.mode != StackMode::Python || thread.interpreter.is_none();
-        let path = if walks_native { thread.unwinder.path(&start, &self.sites) } else { 0 };
-        if thread.interpreter.is_none()
-            && self.mode != StackMode::Native
-            && self.sites.python.get().is_some_and(Result::is_ok)
-        {
+        if self.has_unmet_interpreter(thread) {
             self.meet_interpreter(thread, &start);
         }
+        let python = thread.read_python(wants_modules);
+        match thread.forecast.confirm(start.sp, python.key(&start)) {
+            Some(id) => id,
+            None => self.look_up(thread, &start, python, define),
+        }
+    }
 
-        let lines = if self.records_native() { path.into() } else { 0 };
-        let (mut keys, mut waits) = (Keys { lines, modules: 0 }, false);
-        if let (Some(interpreter), Some(waiter)) = (&thread.interpreter, &mut thread.waiter) {
-            let own = interpreter.own_keys(&thread.module_codes);
-            keys = keys.then(own.unwrap_or_default());
-            waits = own.is_none() || waiter.serves_autograd();
-            if waits {
-                keys = keys.then(waiter.update(interpreter, thread.unwinder.stack()));
-            }
+    #[cold]
+    fn look_up(
+        &self,
+        thread: &mut ThreadStacks,
+        start: &Registers,
+        mut python: PythonPart,
+        define: Define,
+    ) -> StackId {
+        // Walking the native stack is also how an interpreter that was loaded late is noticed.
+        let walks_native = self.mode != StackMode::Python || thread.interpreter.is_none();
+        let path = if walks_native { thread.unwinder.path(start, &self.sites) } else { 0 };
+        if self.has_unmet_interpreter(thread) {
+            self.meet_interpreter(thread, start);
+            python = thread.read_python(python.wants_modules);
         }
-        match thread.known.get(&(keys.lines ^ keys.modules)) {
-            Some(&id) => id,
-            None => self.learn(thread, &start, keys, waits, define).unwrap_or(StackId::NONE),
-        }
+        let place = if self.records_native() { path.into() } else { 0 };
+        let keys = Keys { lines: mix(place, python.keys.lines), ..python.keys };
+        let key = keys.lines ^ keys.modules;
+        let learnt = (!thread.known.contains_key(&key)).then(|| {
+            self.learn(thread, start, PythonPart { keys, ..python }, define).unwrap_or_default()
+        });
+        let Some(known) = thread.known.get_mut(&key) else { return learnt.unwrap_or_default() };
+        let pattern = *known.pattern.get_or_insert_with(|| {
+            let words = match walks_native {
+                true => thread.unwinder.words(start, &self.sites, python.has_own_frames),
+                false => Some(Vec::new()),
+            };
+            // SAFETY: the words lie in this thread's stack, and `learn` takes none below `sp`.
+            words.map_or(Pattern::NONE, |words| unsafe {
+                thread.forecast.learn(start.sp, python.key(start), &words, known.id)
+            })
+        });
+        thread.forecast.correct(pattern);
+        learnt.unwrap_or(known.id)
+    }
+
+    #[inline(always)]
+    fn has_unmet_interpreter(&self, thread: &ThreadStacks) -> bool {
+        thread.interpreter.is_none()
+            && self.mode != StackMode::Native
+            && self.sites.python.get().is_some_and(Result::is_ok)
     }
 
     /// Whether the first frame outside this library, the driver and the shared runtime lies in a
@@ -150,7 +244,7 @@ impl Stacks {
             thread.waiter = None;
         }
         thread.unwinder.reset();
-        thread.known.clear();
+        thread.forget_stacks();
         thread.interpreter = None;
         thread.unwinder.stack().with_room(|| self.sites.find_linked_python());
     }
@@ -174,16 +268,18 @@ impl Stacks {
         &self,
         thread: &mut ThreadStacks,
         start: &Registers,
-        keys: Keys,
-        waits: bool,
+        PythonPart { keys, waits, wants_modules, .. }: PythonPart,
         define: Define,
     ) -> Option<StackId> {
         thread.unwinder.stack().with_room(|| {
             let plain = match thread.known.get(&keys.lines) {
-                Some(&id) => id,
+                Some(known) => known.id,
                 None => self.learn_frames(thread, start, waits, define)?,
             };
             thread.remember(keys.lines, plain);
+            if !wants_modules {
+                return Some(plain);
+            }
             let own = thread.interpreter.map(|python| python.own_modules(&thread.module_codes));
             let mut modules = own.unwrap_or_default();
             let waiter = thread.waiter.as_ref().filter(|_| waits);
@@ -214,7 +310,10 @@ impl Stacks {
                 ControlFlow::Continue(())
             });
         }
-        let python = thread.interpreter.as_ref().map(Interpreter::own_calls).unwrap_or_default();
+        let python = thread
+            .interpreter
+            .map(|python| python.own_calls(&mut thread.line_tables))
+            .unwrap_or_default();
         thread.interpreter.inspect(|python| python.find_module_codes(&mut thread.module_codes));
         let waiter = thread.waiter.as_ref().filter(|_| waits);
         let frames = merge::merge(&native, &python, waiter.map_or(&[], Waiter::lines));

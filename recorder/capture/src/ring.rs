@@ -154,6 +154,12 @@ impl<'a> Ring<'a> {
         Some(start..start + count)
     }
 
+    /// Where the claim of a slot is made, and where the slot at `position` lies: for prefetching.
+    #[inline]
+    pub fn addresses(&self, position: u64) -> [*const AtomicU64; 2] {
+        [&self.control[HEAD], &self.slot(position)[0]]
+    }
+
     /// Completes a pending record. False if someone else did so first.
     pub fn complete(&self, position: u64, outcome: Outcome) -> bool {
         let pending = self.stamp(position, PENDING);

@@ -1,6 +1,6 @@
 //! All that differs between x86-64 and AArch64.
 
-use std::arch::naked_asm;
+use std::arch::{asm, naked_asm};
 use std::ffi::c_void;
 
 /// Where a walk starts. It must stay in the frame that loaded it while the walk lasts.
@@ -16,6 +16,18 @@ impl Registers {
     #[inline(always)]
     pub fn load(&mut self) {
         load_caller(self);
+    }
+}
+
+/// Starts to bring any address into the cache.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: the instruction cannot fault.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }
 

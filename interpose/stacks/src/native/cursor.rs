@@ -53,14 +53,18 @@ impl Cursor {
         Some(self.read(slot)? & ADDRESS_BITS)
     }
 
-    /// The same for a `FromSp` or `FromFp` rule, and logs each word that it reads with its address.
-    pub fn step_and_log(&mut self, rule: Rule, log: &mut Vec<(usize, usize)>) -> Option<usize> {
-        if rule.kind == Kind::FromFp {
-            log.extend(self.read(self.fp_slot).map(|fp| (self.fp_slot, fp)));
+    /// The same outside a signal handler, and logs the address of each word that it reads.
+    pub fn step_and_log(&mut self, rule: Rule, log: &mut Vec<usize>) -> Option<usize> {
+        if matches!(rule.kind, Kind::FromFp | Kind::Realigned) {
+            log.extend(self.read(self.fp_slot).map(|_| self.fp_slot));
         }
         let caller = self.step(rule)?;
-        let slot = self.sp.wrapping_add_signed(isize::from(rule.return_slot) * WORD as isize);
-        log.extend(self.read(slot).map(|word| (slot, word)));
+        let mut slot = self.sp.wrapping_add_signed(isize::from(rule.return_slot) * WORD as isize);
+        if rule.kind == Kind::Realigned {
+            log.push(self.fp_slot.wrapping_add_signed(rule.frame_size as isize));
+            slot -= WORD;
+        }
+        log.extend(self.read(slot).map(|_| slot));
         Some(caller)
     }
 

@@ -5,13 +5,12 @@ mod cursor;
 mod exports;
 mod image;
 mod loader;
-mod repeats;
 mod rule;
 mod sites;
 mod thread_stack;
 mod unwinder;
 
-pub use arch::Registers;
+pub use arch::{Registers, prefetch};
 pub use exports::Exports;
 pub use loader::is_loaded;
 pub use sites::{Module, Site, Sites};

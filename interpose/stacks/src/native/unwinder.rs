@@ -7,8 +7,7 @@
 use super::arch::Registers;
 use super::cursor::Cursor;
 use super::loader;
-use super::repeats::Repeats;
-use super::rule::Rule;
+use super::rule::{Kind, Rule};
 use super::sites::{Site, Sites};
 use super::thread_stack::ThreadStack;
 use gpumemtrace_capture::MAX_STACK_DEPTH;
@@ -37,14 +36,15 @@ pub struct NativeFrame {
 }
 
 #[derive(Default)]
+#[repr(C)]
 pub struct Unwinder {
-    stack: Option<ThreadStack>,
+    /// `None` once the tree is full.
     generation: Option<u64>,
+    stack: Option<ThreadStack>,
     sites: FxHashMap<usize, &'static Site>,
     steps: Vec<Step>,
     /// From the step that was expected and the address that was found, to the step that fits.
     branches: FxHashMap<(usize, usize), u32>,
-    repeats: Repeats,
 }
 
 impl Unwinder {
@@ -55,9 +55,7 @@ impl Unwinder {
 
     #[inline]
     pub fn is_stale(&self) -> bool {
-        self.generation.is_none()
-            || self.generation != loader::generation()
-            || self.steps.len() > MOST_STEPS
+        self.generation.is_none() || self.generation != loader::generation()
     }
 
     /// Must be called before the first walk, and whenever the unwinder is stale.
@@ -67,27 +65,10 @@ impl Unwinder {
         self.sites.clear();
         self.steps.clear();
         self.branches.clear();
-        self.repeats.clear();
     }
 
     /// A number that stands for the whole native stack until the next reset.
-    #[inline]
     pub fn path(&mut self, start: &Registers, shared: &Sites) -> u32 {
-        if let Some(path) = self.repeats.recall(start) {
-            return path;
-        }
-        let path = self.follow(start, shared);
-        if self.repeats.count_walk() {
-            // The walk has just seen every one of these addresses.
-            let rule_at =
-                |address| self.sites.get(&address).map_or(Rule::OUTERMOST, |site| site.rule);
-            self.repeats.remember(start, self.stack.unwrap_or_default(), path, rule_at);
-        }
-        path
-    }
-
-    #[inline]
-    fn follow(&mut self, start: &Registers, shared: &Sites) -> u32 {
         let mut cursor = Cursor::new(start, self.stack());
         let (mut address, mut index, mut depth) = (start.pc, 0, 0);
         loop {
@@ -125,7 +106,35 @@ impl Unwinder {
             address = caller;
         }
         self.steps.push(SEPARATOR);
+        self.generation.take_if(|_| self.steps.len() > MOST_STEPS);
         self.steps.len() as u32 - 2
+    }
+
+    /// The addresses of the words that a walk reads, all in this thread's own stack. `None` if it
+    /// leaves that. Where Python's frames take the place of the interpreter's, the words within a
+    /// run of those do not count.
+    pub fn words(
+        &mut self,
+        start: &Registers,
+        shared: &Sites,
+        has_python: bool,
+    ) -> Option<Vec<usize>> {
+        let is_replaced = |site: &Site| has_python && site.module.is_some_and(|it| it.is_python);
+        let (mut cursor, mut words) = (Cursor::new(start, self.stack()), Vec::new());
+        let mut site = self.stack().contains(start.sp).then(|| self.site(start.pc, shared))?;
+        for _ in 0..MOST_FRAMES {
+            if matches!(site.rule.kind, Kind::Signal | Kind::Leaf) {
+                return None;
+            }
+            let before = words.len();
+            let next = cursor.step_and_log(site.rule, &mut words).filter(|&address| address != 0);
+            let Some(caller) = next.map(|address| self.site(address, shared)) else { break };
+            if is_replaced(site) && is_replaced(caller) {
+                words.truncate(before);
+            }
+            site = caller;
+        }
+        Some(words)
     }
 
     /// Visits the frames, innermost first.

@@ -1,7 +1,7 @@
 //! Follows a chain of Python frames, to hash it or to name its lines.
 
 use super::layout::{self, Format, Layout};
-use super::lines::line_delta;
+use super::lines::LineTables;
 use super::memory::Memory;
 use super::modules::ModuleCodes;
 use crate::mix;
@@ -14,6 +14,7 @@ const LONGEST_STRING: usize = 2048;
 const LONGEST_LINE_TABLE: usize = 16 << 20;
 /// How much of each end of a line table tells code objects apart.
 const TABLE_SAMPLE: usize = 48;
+const LONGEST_HASHED_TABLE: usize = 4096;
 
 const NO_HASH: usize = usize::MAX;
 const OWNED_BY_GENERATOR: u8 = 1;
@@ -33,15 +34,7 @@ pub struct RawFrame {
     pub is_shim: bool,
     is_generator: bool,
     pub code: usize,
-    position: usize,
-}
-
-impl RawFrame {
-    /// A hash of the frame's instruction, given its [`Reader::code_key`].
-    #[inline(always)]
-    pub fn place(&self, code: u64) -> u64 {
-        mix(code, self.position as u64)
-    }
+    pub position: usize,
 }
 
 /// Hashes of a Python stack.
@@ -68,8 +61,14 @@ pub struct Reader<'a, M> {
 }
 
 impl<M: Memory> Reader<'_, M> {
+    /// A reader for a call that is not inlined, so that the compiler can keep our layout constant.
+    #[inline(always)]
+    pub fn apart(&mut self) -> Reader<'_, M> {
+        Reader { layout: self.layout, memory: self.memory }
+    }
+
     /// From the word at `layout.current` of a thread's state.
-    #[inline]
+    #[inline(always)]
     pub fn top_frame(&mut self, current: usize) -> Option<usize> {
         let top = match self.layout.indirect {
             Some(offset) => self.memory.pointer(current + offset)?,
@@ -108,14 +107,14 @@ impl<M: Memory> Reader<'_, M> {
     }
 
     /// `None` if there are only shims: from 3.15 a thread that runs no Python code has one.
-    #[inline]
+    #[inline(always)]
     pub fn keys(&mut self, top: usize, module_codes: &ModuleCodes) -> Option<Keys> {
         let (mut keys, mut address) = (Keys::default(), top);
         for _ in 0..MOST_FRAMES {
             let frame = self.frame(address)?;
             if !frame.is_shim {
                 let code = self.code_key(&frame)?;
-                keys.lines = mix(keys.lines, frame.place(code));
+                keys.lines = mix(keys.lines ^ code.rotate_left(32), frame.position as u64);
                 if module_codes.contains(code) {
                     keys.modules = mix(keys.modules, self.module_key(&frame).unwrap_or(0));
                 }
@@ -134,20 +133,26 @@ impl<M: Memory> Reader<'_, M> {
         if frame.is_shim {
             return Some(0);
         }
-        let version = self.layout.version.map_or(Some(0), |at| self.memory.int(frame.code + at))?;
-        if version == 0 { self.content_key(frame.code) } else { Some(version as u64) }
+        if let Some(at) = self.layout.version
+            && let version @ 1.. = self.memory.int(frame.code + at)? as u32
+        {
+            return Some(version.into());
+        }
+        self.apart().content_key(frame.code)
     }
 
-    #[inline]
+    #[inline(never)]
     fn content_key(&mut self, code: usize) -> Option<u64> {
         let first_line = self.memory.int(code + self.layout.first_line)?;
         let name = self.string_key(code + self.layout.name)?;
         let file = self.string_key(code + self.layout.file)?;
         let (table, length) = self.line_table(code)?;
         // From 3.11 tables are long, but the compiler leaves their hashes in them. That leaves
-        // code loaded from files, for which the two ends are enough.
-        let is_long =
-            length > 2 * TABLE_SAMPLE && matches!(self.layout.format, Format::Locations { .. });
+        // code loaded from files, for which the two ends are enough, as they are for a huge table.
+        let is_long = match self.layout.format {
+            Format::Locations { .. } => length > 2 * TABLE_SAMPLE,
+            _ => length > LONGEST_HASHED_TABLE,
+        };
         let lines = match self.memory.word(table - layout::BYTES_DATA + layout::CACHED_HASH)? {
             NO_HASH if is_long => mix(
                 hash(self.memory.bytes(table, TABLE_SAMPLE)?),
@@ -177,7 +182,7 @@ impl<M: Memory> Reader<'_, M> {
     }
 
     /// `None` for the frames that Python's own tracebacks leave out.
-    pub fn line(&mut self, frame: &RawFrame) -> Option<Line> {
+    pub fn line(&mut self, frame: &RawFrame, tables: &mut LineTables) -> Option<Line> {
         let (layout, code) = (self.layout, frame.code);
         if frame.is_shim || !self.has_type(code, b"code\0")? {
             return None;
@@ -191,13 +196,16 @@ impl<M: Memory> Reader<'_, M> {
                 (frame.is_generator || offset >= body).then_some(offset)?
             }
         };
-        let first_line = i64::from(self.memory.int(code + layout.first_line)?);
+        let first_line = self.memory.int(code + layout.first_line)?;
         let (table, length) = self.line_table(code)?;
-        let delta = line_delta(layout.format, self.memory.bytes(table, length)?, offset);
+        let key = (mix(self.code_key(frame)?, table as u64), layout.format);
+        let delta = tables.line_delta(key, offset, || self.memory.bytes(table, length))?;
         Some(Line {
             function: self.string(code + layout.name).unwrap_or_default(),
             file: self.string(code + layout.file).unwrap_or_default(),
-            number: delta.and_then(|delta| (first_line + delta).try_into().ok()).unwrap_or(0),
+            number: delta
+                .and_then(|delta| first_line.checked_add(delta)?.try_into().ok())
+                .unwrap_or(0),
         })
     }
 

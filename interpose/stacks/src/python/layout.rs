@@ -147,9 +147,5 @@ const V14: Layout = Layout {
     ..V13
 };
 
-impl Layout {
-    /// 3.15 moved none of these.
-    pub fn of(minor_version: usize) -> Option<&'static Self> {
-        [&V9, &V10, &V11, &V12, &V13, &V14, &V14].get(minor_version.checked_sub(9)?).copied()
-    }
-}
+/// From 3.9 to 3.15, which moved none of these.
+pub const LAYOUTS: [&Layout; 7] = [&V9, &V10, &V11, &V12, &V13, &V14, &V14];

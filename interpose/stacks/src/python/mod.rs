@@ -8,12 +8,13 @@ mod modules;
 mod waiter;
 
 pub use frames::{Keys, Line};
+pub use lines::LineTables;
 pub use modules::{CalledModule, ModuleCodes};
 pub use waiter::{AutogradEngine, Waiter};
 
 use crate::native::{Exports, is_loaded};
 use frames::Reader;
-use layout::{Anchors, Layout};
+use layout::{Anchors, LAYOUTS, Layout};
 use memory::{Memory, Own};
 use std::ffi::{CStr, c_char, c_int};
 use std::mem::transmute;
@@ -26,10 +27,24 @@ pub struct Call {
     pub lines: Vec<Line>,
 }
 
+/// Nearly every event runs one of these, so each is compiled for its layout.
+type KeyReader = fn(&Interpreter, &ModuleCodes) -> Option<Keys>;
+
+const KEY_READERS: [KeyReader; LAYOUTS.len()] = {
+    fn read<const INDEX: usize>(python: &Interpreter, codes: &ModuleCodes) -> Option<Keys> {
+        let layout = const { LAYOUTS[INDEX] };
+        let mut reader = Reader { layout, memory: &mut Interpreter::own_memory() };
+        let top = reader.top_frame(python.own_word(layout.current)?)?;
+        reader.keys(top, codes)
+    }
+    [read::<0>, read::<1>, read::<2>, read::<3>, read::<4>, read::<5>, read::<6>]
+};
+
 /// These functions only read a variable, so they need no lock.
 #[derive(Clone, Copy)]
 pub struct Interpreter {
     layout: &'static Layout,
+    own_keys: KeyReader,
     is_initialized: extern "C" fn() -> c_int,
     this_thread: extern "C" fn() -> usize,
     main_interpreter: extern "C" fn() -> usize,
@@ -55,12 +70,14 @@ impl Interpreter {
             ""
         };
         let supported = || {
-            let minor = number.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
+            let minor: usize = number.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
+            let index = minor.checked_sub(9).filter(|_| build.is_empty())?;
             #[allow(clippy::missing_transmute_annotations)]
             // SAFETY: the fields have the signatures of these functions.
             unsafe {
                 Some(Self {
-                    layout: Layout::of(minor).filter(|_| build.is_empty())?,
+                    layout: LAYOUTS.get(index)?,
+                    own_keys: KEY_READERS[index],
                     is_initialized: transmute(function("Py_IsInitialized")?),
                     this_thread: transmute(function("PyGILState_GetThisThreadState")?),
                     main_interpreter: transmute(function("PyInterpreterState_Main")?),
@@ -93,7 +110,7 @@ impl Interpreter {
 
     /// A word of this thread's state. Shutdown frees the states of daemon threads (though not their
     /// frames), so the word counts only if shutdown had still not begun after it was read.
-    #[inline]
+    #[inline(always)]
     fn own_word(&self, offset: usize) -> Option<usize> {
         let state = Some(self.own_state()).filter(|&state| state != 0)?;
         let word = Self::own_memory().word(state + offset);
@@ -109,7 +126,6 @@ impl Interpreter {
     }
 
     /// Reads from this thread's top frame, if it has one.
-    #[inline(always)]
     fn read_own<T>(&self, read: impl FnOnce(&mut Reader<Own>, usize) -> T) -> Option<T> {
         let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
         let top = reader.top_frame(self.own_word(self.layout.current)?)?;
@@ -118,7 +134,7 @@ impl Interpreter {
 
     #[inline]
     pub fn own_keys(&self, module_codes: &ModuleCodes) -> Option<Keys> {
-        self.read_own(|reader, top| reader.keys(top, module_codes))?
+        (self.own_keys)(self, module_codes)
     }
 
     pub fn find_module_codes(&self, codes: &mut ModuleCodes) {
@@ -131,13 +147,13 @@ impl Interpreter {
     }
 
     /// This thread's Python stack, innermost first.
-    pub fn own_calls(&self) -> Vec<Call> {
+    pub fn own_calls(&self, tables: &mut LineTables) -> Vec<Call> {
         let mut calls = Vec::new();
-        self.collect_own_calls(&mut calls);
+        self.collect_own_calls(&mut calls, tables);
         calls
     }
 
-    fn collect_own_calls(&self, calls: &mut Vec<Call>) -> Option<()> {
+    fn collect_own_calls(&self, calls: &mut Vec<Call>, tables: &mut LineTables) -> Option<()> {
         let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
         let top = reader.top_frame(self.own_word(self.layout.current)?)?;
         let mut record = match self.layout.anchors {
@@ -146,7 +162,7 @@ impl Interpreter {
         };
         let mut call = Call::default();
         for frame in reader.frames(top) {
-            call.lines.extend(reader.line(&frame));
+            call.lines.extend(reader.line(&frame, tables));
             call.anchor = match self.layout.anchors {
                 Anchors::None => None,
                 Anchors::Shims if frame.is_shim => Some(frame.address),

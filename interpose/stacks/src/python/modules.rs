@@ -15,15 +15,24 @@ const LONGEST_CLASS_NAME: usize = 128;
 
 /// The keys of the code objects whose first argument is the module being called.
 #[derive(Default)]
+#[repr(C)]
 pub struct ModuleCodes {
     count: usize,
     keys: [u64; MOST_CODES],
 }
 
 impl ModuleCodes {
+    pub const NONE: &Self = &Self { count: 0, keys: [0; MOST_CODES] };
+
     #[inline(always)]
     pub fn contains(&self, code: u64) -> bool {
-        self.keys.iter().take(self.count).any(|&key| key == code)
+        // Nearly always there is one, and no loop.
+        self.keys[0] == code || (self.count > 1 && self.has_later(code))
+    }
+
+    #[inline(never)]
+    fn has_later(&self, code: u64) -> bool {
+        self.keys[1..self.count].contains(&code)
     }
 
     fn insert(&mut self, code: u64) {
@@ -62,7 +71,8 @@ impl<M: Memory> Reader<'_, M> {
     pub fn called_modules(&mut self, top: usize, codes: &ModuleCodes) -> Vec<CalledModule> {
         let mut modules = Vec::new();
         for frame in self.frames(top) {
-            if self.code_key(&frame).is_some_and(|code| codes.contains(code))
+            if !frame.is_shim
+                && self.code_key(&frame).is_some_and(|code| codes.contains(code))
                 && let Some((address, class)) = self.module(&frame)
                 && let Some(class) = self.class_name(class)
             {
@@ -86,39 +96,41 @@ impl<M: Memory> Reader<'_, M> {
     fn module(&mut self, frame: &RawFrame) -> Option<(usize, usize)> {
         // From 3.14 the low bits are tags.
         let first = self.memory.pointer(frame.address + self.layout.locals)? & !7;
-        self.python_object(first).or_else(|| {
-            let content = self.in_cell(frame, first)?;
-            self.python_object(content)
-        })
+        match self.python_object(first) {
+            None => self.apart().in_cell((frame.address, frame.code), first),
+            found => found,
+        }
     }
 
     /// An object and its class, if that was made by a `class` statement.
     #[inline(always)]
     fn python_object(&mut self, object: usize) -> Option<(usize, usize)> {
-        let class = (object != 0).then(|| self.memory.pointer(object + layout::OBJECT_TYPE))??;
+        let object = Some(object).filter(|&object| object != 0)?;
+        let class = self.memory.pointer(object + layout::OBJECT_TYPE)?;
         let flags = self.memory.word(class + layout::TYPE_FLAGS)?;
         (flags & layout::HEAP_TYPE != 0).then_some((object, class))
     }
 
     /// An argument that an inner function uses is kept in a cell.
     #[cold]
-    fn in_cell(&mut self, frame: &RawFrame, first: usize) -> Option<usize> {
+    fn in_cell(&mut self, (frame, code): (usize, usize), first: usize) -> Option<(usize, usize)> {
         let cell = match self.layout.moved_arguments {
             Some(moved) if first == 0 => {
-                let arguments = self.memory.pointer(frame.code + moved.arguments)?;
-                let names = self.memory.pointer(frame.code + moved.names)?;
+                let arguments = self.memory.pointer(code + moved.arguments)?;
+                let names = self.memory.pointer(code + moved.names)?;
                 let cells =
                     (arguments != 0).then(|| self.memory.word(names + layout::LENGTH))??;
                 let index = (0..cells.min(256))
                     .find(|at| self.memory.word(arguments + 8 * at) == Some(0))?;
-                let locals = u16::try_from(self.memory.int(frame.code + moved.locals)?).ok()?;
+                let locals = u16::try_from(self.memory.int(code + moved.locals)?).ok()?;
                 let slot = usize::from(locals) + index;
-                self.memory.pointer(frame.address + self.layout.locals + 8 * slot)?
+                self.memory.pointer(frame + self.layout.locals + 8 * slot)?
             }
             _ => first,
         };
         (cell != 0 && self.has_type(cell, b"cell\0")?).then_some(())?;
-        self.memory.pointer(cell + layout::CELL_CONTENT)
+        let content = self.memory.pointer(cell + layout::CELL_CONTENT)?;
+        self.python_object(content)
     }
 
     fn class_name(&mut self, class: usize) -> Option<String> {

@@ -7,8 +7,10 @@
 use super::Interpreter;
 use super::frames::{Keys, Line, Reader};
 use super::layout::NEXT_THREAD;
+use super::lines::LineTables;
 use super::memory::{Checked, Memory};
 use super::modules::{CalledModule, ModuleCodes};
+use crate::mix;
 use crate::native::{Exports, ThreadStack};
 use rustc_hash::FxHashMap;
 use std::ffi::c_int;
@@ -80,17 +82,20 @@ impl Activity {
     }
 }
 
+/// What every event reads comes first.
+#[repr(C)]
 pub struct Waiter {
     engine: Option<AutogradEngine>,
     /// The backward pass that `lines` were found for.
     pass: Option<c_int>,
+    keys: Keys,
     /// No look is due before this moment.
     rested: Instant,
-    keys: Keys,
     lines: Vec<Line>,
     modules: Vec<CalledModule>,
     module_codes: ModuleCodes,
     memory: Checked,
+    line_tables: LineTables,
     /// The top frames of the threads that may be the one.
     candidates: Vec<usize>,
     activities: FxHashMap<u64, Activity>,
@@ -107,6 +112,7 @@ impl Waiter {
             modules: Vec::new(),
             module_codes: ModuleCodes::default(),
             memory: Checked::default(),
+            line_tables: LineTables::default(),
             candidates: Vec::new(),
             activities: FxHashMap::default(),
         }
@@ -142,16 +148,18 @@ impl Waiter {
         if pass.is_none() || pass != self.pass {
             self.look_if_due(interpreter, stack, pass);
         }
-        Keys { lines: self.keys.lines ^ u64::from(self.memory.is_refused), ..self.keys }
+        self.keys
     }
 
+    #[cold]
     fn look_if_due(&mut self, interpreter: &Interpreter, stack: ThreadStack, pass: Option<c_int>) {
         let now = Instant::now();
         if pass.is_none() && now < self.rested {
             return;
         }
         if stack.with_room(|| self.look(interpreter).or_else(|| self.look(interpreter))).is_none() {
-            self.keys = Keys::default();
+            // A refusal makes a new stack, which brings the notice with it.
+            self.keys = Keys { lines: self.memory.is_refused.into(), modules: 0 };
             self.lines.clear();
             self.modules.clear();
         }
@@ -166,7 +174,11 @@ impl Waiter {
         if keys != self.keys {
             let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
             let stacks = self.candidates.iter().map(|&top| -> Vec<Line> {
-                reader.frames(top).iter().filter_map(|frame| reader.line(frame)).collect()
+                reader
+                    .frames(top)
+                    .iter()
+                    .filter_map(|frame| reader.line(frame, &mut self.line_tables))
+                    .collect()
             });
             // Another worker, in a nested backward pass, is not where ours began.
             let is_worker = |line: &Line| line.file.ends_with("torch/autograd/function.py");
@@ -239,14 +251,14 @@ impl Waiter {
         let current = reader.memory.pointer(state + reader.layout.current)?;
         let top = reader.top_frame(current)?;
         let frame = reader.frame(top)?;
-        let place = frame.place(reader.code_key(&frame)?);
+        let place = mix(reader.code_key(&frame)?, frame.position as u64);
         if self.activities.len() >= MOST_KNOWN_PLACES {
             self.activities.clear();
         }
         if let Some(&activity) = self.activities.get(&place) {
             return Some((top, activity));
         }
-        let activity = Activity::at(&reader.line(&frame)?);
+        let activity = Activity::at(&reader.line(&frame, &mut self.line_tables)?);
         self.activities.insert(place, activity);
         Some((top, activity))
     }
