@@ -8,6 +8,7 @@ use crate::threads::Guard;
 use crate::{driver, lifecycle};
 use gpumemtrace_capture::ring::Outcome;
 use gpumemtrace_capture::{ContextId, Event, Op, OverheadCause, StackId};
+use gpumemtrace_stacks::{Define, Stacks, ThreadStacks};
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -216,7 +217,7 @@ impl Call<'_> {
     pub fn record_block(&mut self, device: u8, op: Op) {
         let Some(trace) = self.session.trace else { return };
         self.session.define_device(device);
-        let (stack, thread) = (self.stack(), self.thread.id(trace));
+        let (stack, thread) = (self.stack_of(&op), self.thread.id(trace));
         trace.write(&Event { time: trace.now(), thread, stack, device, op, ..Event::default() });
         agent::recorded(&op, 0);
     }
@@ -272,12 +273,26 @@ impl Call<'_> {
         self.session.sampler.sample(trace, device, can_query, forced);
     }
 
-    /// The call's stack, which is captured once.
-    #[inline]
+    /// An allocating call's stack.
     pub fn stack(&mut self) -> StackId {
+        self.capture_once(Stacks::capture_with_modules)
+    }
+
+    /// Only an allocation needs to know its module.
+    #[inline(always)]
+    fn stack_of(&mut self, op: &Op) -> StackId {
+        let allocates = matches!(op, Op::Alloc { .. });
+        self.capture_once(if allocates { Stacks::capture_with_modules } else { Stacks::capture })
+    }
+
+    #[inline(always)]
+    fn capture_once(
+        &mut self,
+        capture: fn(&Stacks, &mut ThreadStacks, Define) -> StackId,
+    ) -> StackId {
         let Some(trace) = self.session.trace else { return StackId::NONE };
         *self.stack.get_or_insert_with(|| {
-            self.session.stacks.capture(&mut self.thread.stacks, &|entry| {
+            capture(&self.session.stacks, &mut self.thread.stacks, &|entry| {
                 agent::defined(entry);
                 trace.define(entry)
             })
@@ -288,7 +303,7 @@ impl Call<'_> {
     fn event(&mut self, op: Op) -> Event {
         let LiveContext { id: context, device } = self.context();
         let Some(trace) = self.session.trace else { return Event::default() };
-        let stack = self.stack();
+        let stack = self.stack_of(&op);
         Event {
             thread: self.thread.id(trace),
             time: self.returned.unwrap_or_else(|| trace.now()),
