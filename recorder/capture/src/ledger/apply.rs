@@ -59,7 +59,7 @@ impl Ledger {
                     tensor.flags = tensor.flags | AllocFlags::PENDING_FREE;
                 }
             }
-            Op::Map { address, size, handle } => self.map(address, size, handle),
+            Op::Map { address, size, handle } => self.map(address, size, handle, observer),
             Op::Unmap { address, size } => self.unmap(address, size, observer),
             Op::RetainHandle { handle } => _ = self.retain((Space::Handle, handle)),
             Op::Copy { source, destination, flags, from, to, bytes, .. }
@@ -91,7 +91,7 @@ impl Ledger {
     #[inline]
     fn allocate(&mut self, mut block: Block, observer: &mut impl Observer) {
         match block.kind {
-            MemoryKind::Tensor => self.claim_segments(&block, observer),
+            MemoryKind::Tensor => self.settle_tensor(&mut block, observer),
             // Opening the same import again gives the same address.
             MemoryKind::Imported | MemoryKind::ImportedHandle if self.retain(block.key()) => return,
             _ => {}
@@ -113,46 +113,10 @@ impl Ledger {
         if block.is_in_use() {
             self.peak.rise(&block);
         }
-        if let Some(unclaimed) = self.unclaimed.as_mut().filter(|_| can_hold_tensors(&block)) {
-            unclaimed.insert(block.address, block.end(), block.key());
+        if matches!(block.space(), Space::Linear | Space::Tensor) {
+            self.nesting.place(&block, block.address, block.end());
         }
         observer.born(&block);
-    }
-
-    /// Marks the driver allocations under a tensor as segments.
-    #[inline]
-    fn claim_segments(&mut self, tensor: &Block, observer: &mut impl Observer) {
-        if self.unclaimed.is_none() {
-            self.unclaimed = Some(self.find_unclaimed());
-        }
-        let Some(unclaimed) = &mut self.unclaimed else { return };
-        while let Some((start, key)) = unclaimed.overlapping(tensor.address, tensor.end()) {
-            unclaimed.remove(start);
-            if let Some(block) = self.blocks.get_mut(key).filter(|block| block.is_in_use()) {
-                observer.became_segment(block);
-                block.flags = block.flags | AllocFlags::SEGMENT;
-                if block.allocator() != tensor.allocator() {
-                    block.flags = block.flags.by(tensor.allocator());
-                }
-                self.peak.discount(block.size);
-            }
-        }
-    }
-
-    #[cold]
-    fn find_unclaimed(&self) -> Ranges<Key> {
-        let mut ranges = Ranges::default();
-        for block in self.blocks().filter(|block| can_hold_tensors(block)) {
-            ranges.insert(block.address, block.end(), block.key());
-        }
-        for (mapping, block) in self.mappings().filter(|(_, block)| block.is_in_use()) {
-            ranges.insert(
-                mapping.address,
-                mapping.address.saturating_add(mapping.size),
-                block.key(),
-            );
-        }
-        ranges
     }
 
     /// Adds a reference to a live block. False if there is no such block.
@@ -171,17 +135,20 @@ impl Ledger {
             *references -= 1;
         } else if let Some(block) = self.blocks.remove(key) {
             self.retire(&block, Fate::Freed, observer);
+        } else if key.0 == Space::Tensor && !self.free_sleeper(key.1) {
+            self.take_back(key.1, observer);
         }
     }
 
     /// Accounts for a block that has left the index.
     #[inline]
-    fn retire(&mut self, block: &Block, fate: Fate, observer: &mut impl Observer) {
-        if block.kind != MemoryKind::Tensor {
+    pub(super) fn retire(&mut self, block: &Block, fate: Fate, observer: &mut impl Observer) {
+        self.nesting.displace(block.space(), block.address);
+        if block.space() != Space::Tensor {
             self.extra_references.remove(&block.key());
             self.settle_handle(block);
-            if let Some(unclaimed) = self.unclaimed.as_mut().filter(|_| can_hold_tensors(block)) {
-                unclaimed.remove(block.address);
+            if block.is_segment() && block.space() == Space::Linear {
+                self.empty(block, observer);
             }
         }
         self.peak.note_death(block);
@@ -195,15 +162,15 @@ impl Ledger {
         }
     }
 
-    fn map(&mut self, address: u64, size: u64, handle: u64) {
+    fn map(&mut self, address: u64, size: u64, handle: u64, observer: &mut impl Observer) {
         let Some(&block) = self.block(Space::Handle, handle) else { return };
         self.retain(block.key());
         self.settle_handle(&block);
         self.totals.raise_peaks();
-        self.mappings.insert(address, Mapping { address, size, handle, serial: block.serial });
-        if let Some(unclaimed) = self.unclaimed.as_mut().filter(|_| block.is_in_use()) {
-            unclaimed.insert(address, address.saturating_add(size), block.key());
-        }
+        let mapping = Mapping { address, size, handle, serial: block.serial };
+        self.mappings.insert(address, mapping);
+        self.nesting.place(&block, address, mapping.end());
+        self.wake(&mapping, observer);
     }
 
     /// One call can unmap several neighbouring mappings.
@@ -211,10 +178,12 @@ impl Ledger {
         let range = address..address.saturating_add(size);
         while let Some((&start, &mapping)) = self.mappings.range(range.clone()).next() {
             self.mappings.remove(&start);
-            if let Some(unclaimed) = &mut self.unclaimed {
-                unclaimed.remove(start);
-            }
-            if self.mapped_block(&mapping).is_some() {
+            self.nesting.displace(Space::Linear, start);
+            if let Some(&block) = self.mapped_block(&mapping) {
+                // PyTorch itself unmaps only what is free.
+                if block.is_segment() && !block.flags.contains(AllocFlags::TORCH) {
+                    self.put_to_sleep(&mapping, &block, observer);
+                }
                 self.release((Space::Handle, mapping.handle), observer);
             }
         }
@@ -224,10 +193,9 @@ impl Ledger {
     fn end_context(&mut self, context: ContextId, observer: &mut impl Observer) {
         self.contexts.remove(&context);
         let goes = |block: &&Block| {
-            use MemoryKind::{Graph, StreamOrdered, Tensor};
             block.context == context
-                && block.kind.space() != Space::Handle
-                && !matches!(block.kind, StreamOrdered | Graph | Tensor)
+                && !matches!(block.space(), Space::Handle | Space::Tensor)
+                && !matches!(block.kind, MemoryKind::StreamOrdered | MemoryKind::Graph)
         };
         let mut gone: Vec<Block> = self.blocks().filter(goes).copied().collect();
         let mut segments = Ranges::default();
@@ -235,17 +203,14 @@ impl Ledger {
             segments.insert(segment.address, segment.end(), ());
         }
         gone.extend(self.blocks().filter(|block| {
-            block.kind == MemoryKind::Tensor
+            block.space() == Space::Tensor
                 && segments.overlapping(block.address, block.end()).is_some()
         }));
         gone.sort_unstable_by_key(|block| std::cmp::Reverse(block.serial));
         for block in gone {
-            self.blocks.remove(block.key());
-            self.retire(&block, Fate::ContextEnded, observer);
+            if let Some(block) = self.blocks.remove(block.key()) {
+                self.retire(&block, Fate::ContextEnded, observer);
+            }
         }
     }
-}
-
-fn can_hold_tensors(block: &Block) -> bool {
-    block.kind.space() == Space::Linear && block.is_in_use()
 }

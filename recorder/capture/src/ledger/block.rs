@@ -25,7 +25,24 @@ pub(super) type Key = (Space, u64);
 
 impl Block {
     pub(super) fn key(&self) -> Key {
-        (self.kind.space(), self.address)
+        (self.space(), self.address)
+    }
+
+    /// The space of its address. A tensor that lies in managed memory has that kind.
+    #[inline]
+    pub fn space(&self) -> Space {
+        if self.is_managed_tensor() { Space::Tensor } else { self.kind.space() }
+    }
+
+    #[inline]
+    pub fn is_managed_tensor(&self) -> bool {
+        self.is_managed_in_use() && self.allocator() != AllocatorId::DRIVER
+    }
+
+    /// As [`is_in_use`](Self::is_in_use), for managed memory.
+    #[inline]
+    pub fn is_managed_in_use(&self) -> bool {
+        self.kind == MemoryKind::Managed && !self.is_segment()
     }
 
     pub fn end(&self) -> u64 {
@@ -48,7 +65,7 @@ impl Block {
         match self.kind {
             MemoryKind::Tensor => true,
             MemoryKind::StreamOrdered | MemoryKind::Graph => self.flags.contains(AllocFlags::TORCH),
-            _ => false,
+            _ => self.is_managed_tensor(),
         }
     }
 
@@ -100,9 +117,16 @@ pub struct Mapping {
     pub serial: u64,
 }
 
+impl Mapping {
+    pub(super) fn end(&self) -> u64 {
+        self.address.saturating_add(self.size)
+    }
+}
+
 /// Why a block is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
+    /// Or, for a tensor, the pages under it were unmapped.
     Freed,
     /// Its context was destroyed or reset.
     ContextEnded,
@@ -114,7 +138,8 @@ pub enum Fate {
 pub trait Observer {
     fn born(&mut self, _block: &Block) {}
     fn died(&mut self, _block: &Block, _fate: Fate) {}
-    /// `block`, as it stood, turned out to hold tensors: from now on it is a segment.
+    /// `block`, as it stood, turned out to hold tensors: from now on it is a segment. If it was
+    /// a tensor itself, nothing more is heard of it.
     fn became_segment(&mut self, _block: &Block) {}
 }
 

@@ -1,7 +1,9 @@
 //! What the ledger remembers of the past, in bounded space: the peak and a coarse timeline.
 
 use super::Block;
+use crate::AllocatorId;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 /// A level of device memory in use, and when it was reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,6 +25,8 @@ pub(super) struct PeakTracker {
     settled: Peak,
     /// With the live blocks from before it, these make up the settled peak.
     died_since: Vec<Block>,
+    /// The serials of live tensors that have slept since.
+    woken_since: BTreeSet<u64>,
 }
 
 impl PeakTracker {
@@ -31,30 +35,55 @@ impl PeakTracker {
         self.current = Peak { bytes, time: block.born, position: block.serial.saturating_add(1) };
     }
 
-    pub fn discount(&mut self, bytes: u64) {
-        self.current.bytes = self.current.bytes.saturating_sub(bytes);
+    /// For a tensor that wakes at `position`.
+    pub fn rise_again(&mut self, block: &Block, position: u64) {
+        self.rise(&Block { serial: position, ..*block });
+        self.woken_since.insert(block.serial);
+    }
+
+    /// `block` turned out to be a segment of `allocator`.
+    pub fn discount_segment(&mut self, block: &Block, allocator: AllocatorId) {
+        if !block.is_in_use() {
+            return;
+        }
+        self.current.bytes = self.current.bytes.saturating_sub(block.size);
+        // PyTorch takes a segment for a tensor. Other pools take theirs long before.
+        if allocator != AllocatorId::PYTORCH && block.serial < self.settled.position {
+            self.settled.bytes = self.settled.bytes.saturating_sub(block.size);
+        }
     }
 
     pub fn note_death(&mut self, block: &Block) {
-        if self.current.bytes > self.settled.bytes {
+        if !self.is_settled() {
             self.settled = self.current;
             self.died_since.clear();
+            self.woken_since.clear();
         }
-        if block.serial < self.settled.position {
+        if !self.woken_since.remove(&block.serial) && block.serial < self.settled.position {
             self.died_since.push(*block);
         }
         if block.is_in_use() {
-            self.discount(block.size);
+            self.current.bytes = self.current.bytes.saturating_sub(block.size);
         }
     }
 
-    /// The peak, and those of its blocks that are gone.
-    pub fn peak(&self) -> (Peak, &[Block]) {
-        if self.current.bytes > self.settled.bytes {
-            (self.current, &[])
-        } else {
-            (self.settled, &self.died_since)
-        }
+    fn is_settled(&self) -> bool {
+        self.current.bytes <= self.settled.bytes
+    }
+
+    pub fn peak(&self) -> Peak {
+        if self.is_settled() { self.settled } else { self.current }
+    }
+
+    pub fn blocks_at_peak<'a>(
+        &'a self,
+        live: impl Iterator<Item = &'a Block>,
+    ) -> impl Iterator<Item = &'a Block> {
+        let (position, is_settled) = (self.peak().position, self.is_settled());
+        let was_live = move |block: &&Block| {
+            block.serial < position && !(is_settled && self.woken_since.contains(&block.serial))
+        };
+        live.filter(was_live).chain(if is_settled { &self.died_since[..] } else { &[] })
     }
 }
 

@@ -86,7 +86,7 @@ impl BlockIndex {
 
 fn host_memory_of(block: &Block) -> Option<HostMemory> {
     match block.kind {
-        MemoryKind::Managed => Some(HostMemory::Managed),
+        MemoryKind::Managed => (!block.is_managed_tensor()).then_some(HostMemory::Managed),
         kind if !kind.is_pinned() || kind.space() == Space::Handle => None,
         _ if block.flags.contains(AllocFlags::MAPPED) => Some(HostMemory::Mapped),
         _ => Some(HostMemory::Pinned),

@@ -2,12 +2,15 @@
 //!
 //! The writer keeps one and stores it as a checkpoint; readers replay events into one. It has two
 //! levels: what the driver gave, and the tensors that a framework cut from that. A driver
-//! allocation with a tensor inside is a *segment*.
+//! allocation with a tensor inside is a *segment*. So is a tensor that another allocator cuts
+//! tensors from.
 
 mod apply;
 mod block;
 mod history;
 mod index;
+mod nesting;
+mod sleep;
 mod totals;
 
 pub use block::{Block, Fate, Mapping, Observer};
@@ -17,8 +20,10 @@ pub use totals::{MemoryTotals, Totals, TransferTotals};
 use crate::{ContextId, Direction, HostMemory, MemoryKind, OverheadCause, Side, Space, StackId};
 use block::Key;
 use history::PeakTracker;
-use index::{BlockIndex, Ranges};
+use index::BlockIndex;
+use nesting::Nesting;
 use serde::{Deserialize, Serialize};
+use sleep::Sleepers;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A live context.
@@ -50,10 +55,8 @@ pub struct Ledger {
     contexts: BTreeMap<ContextId, Context>,
     peak: PeakTracker,
     timeline: CoarseTimeline,
-    /// Driver allocations that a tensor could turn up in. Built at the first tensor, so that
-    /// programs without any do not pay for it.
-    #[serde(skip)]
-    unclaimed: Option<Ranges<Key>>,
+    nesting: Nesting,
+    sleepers: Sleepers,
 }
 
 impl Ledger {
@@ -96,13 +99,12 @@ impl Ledger {
 
     /// The first moment at which the most bytes were in use.
     pub fn peak(&self) -> Peak {
-        self.peak.peak().0
+        self.peak.peak()
     }
 
     /// Every block that was live at the peak.
     pub fn blocks_at_peak(&self) -> impl Iterator<Item = &Block> {
-        let (peak, died_since) = self.peak.peak();
-        self.blocks().filter(move |block| block.serial < peak.position).chain(died_since)
+        self.peak.blocks_at_peak(self.blocks())
     }
 
     pub fn coarse_timeline(&self) -> &CoarseTimeline {
@@ -152,7 +154,7 @@ impl Ledger {
     fn is_known_on_device(&self, address: u64) -> bool {
         const MOST_SEARCHED: usize = 1024;
         let holds = |block: &&Block| {
-            block.kind.space() == Space::Linear && (block.address..block.end()).contains(&address)
+            block.space() == Space::Linear && (block.address..block.end()).contains(&address)
         };
         let search =
             || (self.blocks().len() <= MOST_SEARCHED).then(|| self.blocks().find(holds))?;

@@ -36,6 +36,8 @@ pub struct Totals {
     /// Handles that PyTorch has created and not yet mapped. For a request that cannot fit, it
     /// fills the card with them and lets them go again, which is not the program's peak.
     pub(super) tentative_bytes: u64,
+    /// The tensors' peak when one last went. A later one may yet turn out to be a segment.
+    settled_tensor_peak: u64,
 }
 
 impl Totals {
@@ -62,7 +64,28 @@ impl Totals {
         self.raise_peaks();
     }
 
+    /// For a tensor that turned out to be a segment.
+    pub(super) fn withdraw_tensor(&mut self, block: &Block) {
+        self.tensor.allocations = self.tensor.allocations.saturating_sub(1);
+        self.tensor.live_bytes = self.tensor.live_bytes.saturating_sub(block.size);
+        self.tensor.peak_bytes = self.settled_tensor_peak.max(self.tensor.live_bytes);
+    }
+
+    /// For a tensor that falls asleep.
+    pub(super) fn set_aside_tensor(&mut self, block: &Block) {
+        self.settled_tensor_peak = self.tensor.peak_bytes;
+        self.tensor.live_bytes = self.tensor.live_bytes.saturating_sub(block.size);
+    }
+
+    pub(super) fn bring_back_tensor(&mut self, block: &Block) {
+        self.tensor.live_bytes = self.tensor.live_bytes.saturating_add(block.size);
+        self.raise_peaks();
+    }
+
     pub(super) fn remove(&mut self, block: &Block) {
+        if block.is_tensor() {
+            self.settled_tensor_peak = self.tensor.peak_bytes;
+        }
         self.for_each_class(block, |totals| {
             totals.frees = totals.frees.saturating_add(1);
             totals.live_bytes = totals.live_bytes.saturating_sub(block.size);
@@ -84,7 +107,7 @@ impl Totals {
             change(&mut self.device);
         } else if block.kind.is_pinned() {
             change(&mut self.pinned);
-        } else if block.kind == MemoryKind::Managed {
+        } else if block.kind == MemoryKind::Managed && !block.is_managed_tensor() {
             change(&mut self.managed);
         }
     }
