@@ -84,3 +84,69 @@ fn a_pool_seen_from_outside_gets_a_note_with_the_setting_that_opens_it() {
     assert!(notes_on("cupy/_creation/basic.py", "empty", &[]).contains("gpumemtrace run"));
     assert_eq!(notes_on("numba/cuda/api.py", "to_device", &[]), "[]");
 }
+
+#[test]
+fn cupy_arrays_are_seen_under_a_bare_preload() {
+    let mut python = example("cupy_arrays.py");
+    let run = record(python.env("PYTHONPATH", repository().join("fixtures/cupy/site-packages")));
+    let report = run.report();
+    let blocks = &report["processes"][0]["memory"]["tensor"];
+    assert_eq!((&blocks["allocations"], &blocks["frees"]), (&2.into(), &2.into()));
+    assert_eq!(blocks["peak_bytes"], 8 * MIB + 1024);
+    let site = report["top_sites"][0]["site"].as_str().unwrap();
+    assert!(site.contains("cupy_arrays.py:"), "{site}");
+}
+
+/// PyTorch's report of four tensors of 64 MiB in an allocator of libpluggable, and then `rest`.
+fn in_pluggable_pool(allocator: &str, rest: &str) -> Recorded {
+    let script = format!(
+        "import ctypes as c, torch
+pool, MIB = c.CDLL('libpluggable.so'), 1 << 20
+pool.{allocator}.restype = c.c_void_p
+report = getattr(c.CDLL(None), '_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE')
+report.argtypes = c.c_void_p, c.c_int64, c.c_size_t, c.c_size_t, c.c_int16
+for _ in range(4): report(pool.{allocator}(c.c_size_t(66 * MIB)), 64 * MIB, 0, 0, 1)
+{rest}"
+    );
+    let mut python = simulated("python3");
+    python.args(["-c", &script]).env("GPUSIM_MEMORY", "1G").env("GPUMEMTRACE_STACKS", "python");
+    record(&mut python)
+}
+
+#[test]
+fn sleeping_tensors_are_neither_counted_twice_nor_blamed() {
+    let rest = "for _ in range(30): pool.fall_asleep(); pool.wake_up()
+pool.fall_asleep()
+held = torch.empty(200 * MIB)
+try: torch.empty(400 * MIB)
+except torch.cuda.OutOfMemoryError: pass";
+    let run = in_pluggable_pool("sleep_allocate", rest);
+    let report = run.report();
+    assert_eq!(report["processes"][0]["peak"]["bytes"], 256 * MIB);
+    assert!(report["leaks"].as_array().unwrap().iter().all(|leak| leak["kind"] == "unfreed"));
+    let culprits = report["ooms"][0]["culprits"].as_array().unwrap();
+    let bytes: Vec<_> = culprits.iter().map(|culprit| &culprit["bytes"]).collect();
+    assert_eq!(bytes, [400 * MIB, 200 * MIB]);
+}
+
+#[test]
+fn expandable_segments_are_not_advised_beside_a_pluggable_pool() {
+    let rest = "torch.empty(200 * MIB)
+pieces = [torch.empty(20 * MIB) for _ in range(10)]
+del pieces[::2]
+try: torch.empty(60 * MIB)
+except torch.cuda.OutOfMemoryError: pass";
+    let run = in_pluggable_pool("sleep_allocate", rest);
+    assert_eq!(run.report()["ooms"][0]["cause"], "fragmentation");
+    assert!(!run.report_text().contains("expandable"), "{}", run.report_text());
+}
+
+#[test]
+fn tensors_in_managed_memory_are_not_on_the_card() {
+    let report = in_pluggable_pool("managed_allocate", "").report();
+    let process = &report["processes"][0];
+    assert_eq!(process["peak"]["bytes"], 0);
+    assert_eq!(process["memory"]["managed"]["peak_bytes"], 264 * MIB);
+    let sites = report["leaks"].as_array().unwrap().iter();
+    assert_eq!(sites.map(|site| site["bytes"].as_u64().unwrap()).sum::<u64>(), 256 * MIB);
+}

@@ -1,11 +1,30 @@
-"""Tells the preloaded library of each block that CuPy's memory pool hands out and takes back."""
+"""Tells the preloaded library of each block that CuPy's memory pool hands out and takes back.
 
-import ctypes
-import threading
-from typing import Any
+It runs in any Python that uses CUDA, perhaps while CuPy is half imported, and more than once.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
-def install(cupy: Any) -> None:
+def find_hook_class() -> "Any":
+    for name in ("cupy.cuda.memory_hook", "cupy"):
+        names = getattr(sys.modules.get(name), "__dict__", {})
+        if found := names.get("MemoryHook") or getattr(names.get("cuda"), "MemoryHook", None):
+            return found
+    return None
+
+
+def install() -> None:
+    if not (hook_class := find_hook_class()):
+        return
+    import contextlib
+    import ctypes
+    import threading
+
     # PyDLL keeps the interpreter's lock, so that recording adds no thread switches.
     library = ctypes.PyDLL(None)
     if not hasattr(library, "gpumemtrace_block_allocated"):
@@ -14,7 +33,7 @@ def install(cupy: Any) -> None:
     allocated.argtypes = [ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64]
     freed.argtypes = [ctypes.c_int, ctypes.c_uint64]
 
-    class Hook(cupy.cuda.MemoryHook):  # type: ignore[misc]
+    class Hook(hook_class):  # type: ignore[misc,valid-type]
         name = "gpumemtrace"
 
         def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
@@ -23,7 +42,9 @@ def install(cupy: Any) -> None:
         def free_preprocess(self, device_id: int, mem_ptr: int, **_: int) -> None:
             freed(device_id, mem_ptr)
 
-    Hook().__enter__()
+    # This thread may have one of that name already.
+    with contextlib.suppress(KeyError):
+        Hook().__enter__()
 
     # CuPy keeps its hooks for each thread, so every new thread needs its own.
     thread_class: Any = threading.Thread
@@ -33,4 +54,8 @@ def install(cupy: Any) -> None:
         Hook().__enter__()
         run_thread(thread)
 
-    thread_class._bootstrap_inner = run_thread_with_hook
+    if not hasattr(thread_class, "_gpumemtrace_hooks_cupy"):
+        thread_class._bootstrap_inner, thread_class._gpumemtrace_hooks_cupy = run_thread_with_hook, True
+
+
+install()

@@ -43,9 +43,7 @@ def follow_with_hook(loader: "Any") -> None:
             from importlib.util import module_from_spec
 
             spec: Any = PathFinder.find_spec("gpumemtrace_cupy", [FOLDER])
-            hook = module_from_spec(spec)
-            spec.loader.exec_module(hook)
-            hook.install(module)
+            spec.loader.exec_module(module_from_spec(spec))
         except Exception as error:  # noqa: BLE001 - the program must not fail on our account
             print(f"gpumemtrace: CuPy's arrays will not be shown: {error!r}", file=sys.stderr)
 

@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use std::{env, process};
 
 /// The only variables that a trace holds. docs/reference.md lists them too.
-const KEPT_VARIABLES: [&str; 20] = [
+const KEPT_VARIABLES: [&str; 21] = [
     "CUDA_MODULE_LOADING",
     "CUDA_VISIBLE_DEVICES",
     "GPUMEMTRACE_MANAGED",
@@ -27,6 +27,7 @@ const KEPT_VARIABLES: [&str; 20] = [
     "TF_FORCE_GPU_ALLOW_GROWTH",
     "TF_GPU_ALLOCATOR",
     "TORCHELASTIC_RUN_ID",
+    "XLA_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_ALLOCATOR",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
     "XLA_PYTHON_CLIENT_PREALLOCATE",

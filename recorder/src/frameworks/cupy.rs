@@ -9,6 +9,8 @@ pub(super) const CUPY: Framework = Framework {
         noun: "pool",
         release: "call cupy.get_default_memory_pool().free_all_blocks()",
         cap: Some("CUPY_GPU_MEMORY_LIMIT"),
+        former_cap: None,
+        advice: None,
         flushes_before_failing: false,
         outside_view: Some(OutsideView {
             marks: "/cupy/ /cupy_backends/",

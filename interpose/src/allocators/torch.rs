@@ -3,8 +3,8 @@
 //! They run under the allocator's lock, which puts the events in their true order.
 
 use super::blocks;
+use super::instances::PYTORCH;
 use crate::loader::{self, Address, Cached, Library};
-use gpumemtrace_capture::AllocFlags;
 use std::ffi::CStr;
 use std::mem::transmute;
 
@@ -37,7 +37,7 @@ unsafe extern "C-unwind" fn report_usage(
     static REAL: Cached = Cached::new();
     match device.ordinal() {
         Some(device) if size >= 0 => {
-            blocks::allocated(device, address, size.unsigned_abs(), AllocFlags::NONE)
+            blocks::allocated(&PYTORCH, device, address, size.unsigned_abs())
         }
         Some(device) => blocks::freed(device, address),
         None => {}
@@ -62,7 +62,7 @@ unsafe extern "C-unwind" fn report_out_of_memory(
     type Real = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
     static REAL: Cached = Cached::new();
     if let Some(device) = device.ordinal() {
-        blocks::refused(device, size.unsigned_abs(), AllocFlags::NONE);
+        blocks::refused(&PYTORCH, device, size.unsigned_abs());
     }
     let real = REAL.get_or_find(|| find(c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"));
     // SAFETY: the address is null or PyTorch's function, which has this signature.

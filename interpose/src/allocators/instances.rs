@@ -1,0 +1,148 @@
+//! Each pool that has turned up, with its number in the trace.
+
+use super::blocks;
+use crate::abi::{Api, SUCCESS};
+use crate::call::{Call, with_call};
+use crate::{driver, session};
+use gpumemtrace_capture::{AllocFlags, Allocator, AllocatorId, Definition, Op};
+use once_cell::race::OnceBox;
+use std::borrow::Cow;
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
+
+const FIRST: usize = AllocatorId::FIRST_DECLARED.0 as usize;
+/// What a pool's `device` is in place of an ordinal.
+const NO_BLOCK_YET: u16 = 256;
+const ON_HOST: u16 = 257;
+
+pub static PYTORCH: Instance = Instance::new(AllocatorId::PYTORCH, 0, Cow::Borrowed("PyTorch"));
+pub static CUPY: Instance = Instance::new(AllocatorId::CUPY, 0, Cow::Borrowed("CuPy"));
+static OTHERS: [OnceBox<Instance>; 256 - FIRST] = [const { OnceBox::new() }; 256 - FIRST];
+
+thread_local! {
+    static GROWING: Cell<Option<&'static Instance>> = const { Cell::new(None) };
+    /// The allocator, start and end of the latest block that one of the others gave this thread.
+    static LATEST: Cell<(AllocatorId, u64, u64)> = const { Cell::new((AllocatorId::DRIVER, 0, 0)) };
+}
+
+pub struct Instance {
+    pub id: AllocatorId,
+    /// Tells it from others of its name: the address of its object.
+    key: usize,
+    name: Cow<'static, str>,
+    /// The process whose trace has its definition.
+    defined_in: AtomicU32,
+    device: AtomicU16,
+    /// The most that it may take. 0 if that is not known.
+    limit: AtomicU64,
+}
+
+/// The pool on whose behalf this thread is calling.
+pub fn growing() -> Option<&'static Instance> {
+    GROWING.get()
+}
+
+impl Instance {
+    const fn new(id: AllocatorId, key: usize, name: Cow<'static, str>) -> Self {
+        let (defined_in, limit) = (AtomicU32::new(0), AtomicU64::new(0));
+        Self { id, key, name, defined_in, device: AtomicU16::new(NO_BLOCK_YET), limit }
+    }
+
+    /// Once every number is taken, pools of one name share one.
+    pub fn of(key: usize, name: &str) -> Option<&'static Self> {
+        let new =
+            |index| Self::new(AllocatorId((FIRST + index) as u8), key, name.to_owned().into());
+        let all = OTHERS.iter().enumerate().map(|(index, it)| it.get_or_init(|| new(index).into()));
+        let mut namesakes = all.filter(|it| it.name == name);
+        namesakes.clone().find(|it| it.key == key).or_else(|| namesakes.next_back())
+    }
+
+    pub fn numbered(number: usize) -> Option<&'static Self> {
+        OTHERS.get(number.checked_sub(FIRST)?)?.get()
+    }
+
+    /// Runs a function of the pool's, and takes what it gets from the driver for its segments.
+    pub fn while_growing<T>(&'static self, work: impl FnOnce() -> T) -> T {
+        struct Outer(Option<&'static Instance>);
+
+        impl Drop for Outer {
+            fn drop(&mut self) {
+                GROWING.set(self.0);
+            }
+        }
+
+        let _outer = Outer(GROWING.replace(Some(self)));
+        work()
+    }
+
+    pub fn set_limit(&self, limit: Option<u64>) {
+        self.limit.store(limit.unwrap_or(0), Relaxed);
+    }
+
+    /// Defines it in the trace, once. `address` is that of its first block, or 0.
+    #[inline(always)]
+    pub fn define(&self, call: &Call, address: u64) {
+        if self.defined_in.load(Relaxed) != call.session.pid {
+            self.define_now(call, address);
+        }
+    }
+
+    #[cold]
+    fn define_now(&self, call: &Call, address: u64) {
+        let (lender, start, end) = LATEST.get();
+        let is_lent = lender != self.id && (start..end).contains(&address);
+        let parent = if is_lent { lender } else { AllocatorId::DRIVER };
+        let allocator = Allocator { id: self.id, name: self.name.to_string(), parent };
+        if call.session.trace.is_none_or(|trace| trace.define(&Definition::Allocator(allocator))) {
+            self.defined_in.store(call.session.pid, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    pub fn flags(&self) -> AllocFlags {
+        // Earlier releases know these two only so.
+        match self.id {
+            AllocatorId::PYTORCH => AllocFlags::NONE,
+            AllocatorId::CUPY => AllocFlags::CUPY,
+            id => AllocFlags::NONE.by(id),
+        }
+    }
+
+    /// Records a block, if the driver says that it lies on a device.
+    pub fn allocated(&self, address: u64, size: u64) {
+        if address == 0 || size == 0 || session::current().is_none() {
+            return;
+        }
+        let device = driver::device_of(address).flatten();
+        self.device.store(device.map_or(ON_HOST, u16::from), Relaxed);
+        if let Some(device) = device {
+            blocks::allocated(self, device, address, size);
+            LATEST.set((self.id, address, address.saturating_add(size)));
+        }
+    }
+
+    /// This comes before the pool has the block back, or another thread could be seen to get it first.
+    pub fn freed(&self, address: u64) {
+        if let (Ok(device), 1..) = (self.device.load(Relaxed).try_into(), address) {
+            LATEST.take();
+            blocks::freed(device, address);
+        }
+    }
+
+    pub fn refused(&self, size: u64) {
+        let device = match self.device.load(Relaxed) {
+            _ if session::current().is_none() => return,
+            ON_HOST => return,
+            NO_BLOCK_YET => driver::current_device().unwrap_or(0),
+            device => device as u8,
+        };
+        if let bytes @ 1.. = self.limit.load(Relaxed) {
+            let limit = Op::AllocatorLimit { allocator: self.id.0, bytes };
+            with_call(Api::NONE, &|| SUCCESS, |call| {
+                call.session.trace.map(|it| it.note(device, limit))
+            });
+        }
+        blocks::refused(self, device, size);
+    }
+}
