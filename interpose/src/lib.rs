@@ -29,6 +29,7 @@ mod layers;
 mod pooling;
 
 // Recording a call.
+mod allocators;
 mod call;
 mod gaps;
 mod hooks;

@@ -2,7 +2,6 @@
 //!
 //! Hooks only count, and ask the interpreter for a pending call when there is a reason to look.
 
-#[allow(dead_code)]
 pub mod errands;
 mod growth;
 mod guest;

@@ -6,14 +6,14 @@ use crate::call::{Call, with_call};
 use crate::layers::DriverRequest;
 use crate::session::LiveContext;
 use crate::threads::lock;
-use crate::{driver, measuring};
+use crate::{allocators, driver, measuring};
 use gpumemtrace_capture::{Op, OverheadCause, SyncScope};
 use std::cell::LazyCell;
 
 /// Starts the session if `cuInit` succeeded.
 pub fn after_init(status: Status) -> Status {
     if status == SUCCESS {
-        with_call(Api::NONE, &|| status, |_| ());
+        with_call(Api::NONE, &|| status, |_| allocators::start());
     }
     status
 }

@@ -3,8 +3,8 @@
 use crate::abi::{Handle, PlainMemory, Status};
 use crate::arguments::Arg;
 use crate::call::Call;
-use crate::driver;
 use crate::layers::DriverRequest;
+use crate::{allocators, driver};
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space, StackId};
 
 /// The same bit for `cuMemHostAlloc` and `cuMemHostRegister`.
@@ -117,7 +117,7 @@ pub fn record_alloc_at(
     size: u64,
 ) -> Status {
     let by_torch = call.session.trace.is_some() && kind.is_device() && is_from_torch(call);
-    let flags = flags
+    let flags = (flags | allocators::segment_flags(call, kind, size))
         .with(AllocFlags::TORCH, by_torch)
         .with(AllocFlags::IN_CAPTURE, call.session.captures.any());
     call.record(Op::Alloc { kind, flags, address, size })

@@ -200,6 +200,11 @@ operations! {
         address: u64 as Address,
         key: u64 as Number,
     },
+    /// The most that an allocator may hold on the event's device. It comes before its refusal.
+    AllocatorLimit = 56 {
+        allocator: u8 as Trait,
+        bytes: u64 as Number,
+    },
     /// Device memory that the driver took, or gave back, measured around one call.
     Overhead = 64 {
         cause: OverheadCause as Trait,
@@ -281,6 +286,7 @@ impl Op {
                 | Self::ObjectDestroy { .. }
                 | Self::Export { .. }
                 | Self::Import { .. }
+                | Self::AllocatorLimit { .. }
                 | Self::Overhead { .. }
                 | Self::DeviceSample { .. }
                 | Self::ProcessSample { .. }

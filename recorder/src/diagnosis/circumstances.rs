@@ -7,8 +7,8 @@
 use super::room::DRIVER_SLACK;
 use super::{Cause, Leak, Room, growth};
 use crate::model::{
-    Anatomy, Card, DeviceMemory, Failure, Fragmentation, Model, Neighbour, Purpose, Site, Snapshot,
-    State,
+    Anatomy, Card, DeviceMemory, Failure, Fragmentation, IdleCache, Model, Neighbour, Purpose,
+    Site, Snapshot, State,
 };
 use crate::total;
 use gpumemtrace_capture::MemoryKind;
@@ -146,10 +146,14 @@ impl<'a> Circumstances<'a> {
         let (card, room) = (&self.memory.card, &self.room);
         let leaked = total(self.leaked.iter().map(|site| site.bytes));
         let idle = total([card.torch_cache, card.driver_pool, card.pool]);
-        let foreign_idle = if room.cap_bytes.is_some() { 0 } else { idle };
+        let is_inside =
+            |it: &&IdleCache| self.model.draws_from(it.allocator, self.failure.allocator());
+        let inside = total(card.caches.iter().filter(is_inside).map(|cache| cache.bytes));
+        let foreign_idle = if room.cap_bytes.is_some() { inside } else { idle };
+        let stranded = room.cached_free_bytes.saturating_sub(room.usable_cache_bytes);
         let mut factors = vec![
             (Cause::Leak, leaked),
-            (Cause::Fragmentation, room.cached_free_bytes.saturating_add(room.pending_free_bytes)),
+            (Cause::Fragmentation, stranded.saturating_add(room.pending_free_bytes)),
             (Cause::IdleCache, foreign_idle.saturating_sub(room.cached_free_bytes)),
             (Cause::GraphPool, card.graph_pool),
             (Cause::OtherProcess, self.others),

@@ -1,6 +1,7 @@
 //! The arithmetic of a failure: what the request could have had, and what was missing.
 
 use crate::model::{DeviceMemory, Failure, Model, Owner};
+use crate::total;
 use gpumemtrace_capture::{AllocatorId, MemoryKind};
 
 /// The driver can refuse a request that is a little smaller than what it calls free.
@@ -9,7 +10,7 @@ pub(super) const DRIVER_SLACK: u64 = 64 << 20;
 /// The figures that a verdict rests on.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct Room {
-    /// What the process could still get from the driver, as far as is known.
+    /// What the request could have had, from the driver or a fixed pool, as far as is known.
     pub available_bytes: u64,
     /// The card had room, so the allocator has a limit of its own, of at least this much.
     pub cap_bytes: Option<u64>,
@@ -21,6 +22,9 @@ pub struct Room {
     /// The largest piece of that on the request's stream.
     pub largest_hole_bytes: u64,
     pub pending_free_bytes: u64,
+    /// The part of the cache's free space that counts as available.
+    #[serde(skip)]
+    pub(super) usable_cache_bytes: u64,
 }
 
 impl Room {
@@ -47,33 +51,52 @@ impl Room {
             Owner::Graph | Owner::Direct => false,
         });
         let holes = usable.flat_map(|segment| segment.holes()).map(|hole| hole.size);
+        let largest_hole_bytes = holes.max().unwrap_or(0);
 
+        let is_fixed = failure.is_in_fixed_pool();
         let is_capped = !is_direct
             && failure.driver_bytes.is_none()
             && match card.free {
+                _ if is_fixed => true,
                 Some(free) => free >= requested.saturating_add(DRIVER_SLACK),
                 // A recording would show the driver's refusal, had there been one.
                 None => !is_stream_ordered && model.process().imported_from.is_none(),
             };
         // What libraries take from the driver does not count against a framework's cap.
         let held = card.in_frameworks();
-        let cap_bytes =
-            is_capped.then(|| most_held.saturating_sub(card.reserved() - held).max(held));
-        let available_bytes = match (cap_bytes, card.free, card.total) {
+        let cap_bytes = is_capped.then(|| match is_fixed {
+            true => held.saturating_add(headroom(model, failure, memory)),
+            false => most_held.saturating_sub(card.reserved() - held).max(held),
+        });
+        let from_driver = match (cap_bytes, card.free, card.total) {
             (Some(cap), ..) => cap - held,
             (None, Some(free), _) => free,
             (None, None, total) => {
                 total.unwrap_or(0).saturating_sub(card.own()).min(requested.saturating_sub(1))
             }
         };
+        // One large hole in a pool that was taken whole is room, not fragmentation.
+        let usable_cache_bytes = match is_fixed {
+            true => largest_hole_bytes.min(requested.saturating_sub(1)).saturating_sub(from_driver),
+            false => 0,
+        };
+        let available_bytes = from_driver + usable_cache_bytes;
         Self {
             available_bytes,
+            usable_cache_bytes,
             cap_bytes,
             shortfall_bytes: requested.saturating_sub(available_bytes).max(1),
             in_use_bytes: card.in_use(),
             cached_free_bytes,
-            largest_hole_bytes: holes.max().unwrap_or(0),
+            largest_hole_bytes,
             pending_free_bytes: memory.pending_free_bytes(),
         }
     }
+}
+
+/// How much more a fixed pool may take, as far as it said.
+fn headroom(model: &Model, failure: &Failure, memory: &DeviceMemory) -> u64 {
+    let is_its = |allocator| model.draws_from(allocator, failure.allocator());
+    let segments = memory.segments.iter().filter(|segment| is_its(segment.allocator));
+    failure.limit_bytes.unwrap_or(0).saturating_sub(total(segments.map(|segment| segment.size)))
 }

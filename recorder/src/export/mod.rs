@@ -38,7 +38,7 @@ fn profiled_blocks(model: &Model, moment: Moment) -> Vec<Block> {
 }
 
 fn is_profiled(block: &Block) -> bool {
-    block.is_in_use() || block.kind == MemoryKind::Managed
+    block.is_in_use() || block.is_managed_in_use()
 }
 
 /// Innermost first, without what only starts a process or thread.

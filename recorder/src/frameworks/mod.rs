@@ -37,9 +37,29 @@ pub(crate) struct PoolFacts {
     pub release: &'static str,
     /// The setting that caps it.
     pub cap: Option<&'static str>,
+    /// An older name of that setting, which must not be given beside it.
+    pub former_cap: Option<&'static str>,
+    pub advice: Option<PoolAdvice>,
     /// Before it refuses a request, it returns every empty segment that it can.
     pub flushes_before_failing: bool,
     pub outside_view: Option<OutsideView>,
+}
+
+/// Whole sentences, for a pool whose settings are not replayed.
+pub(crate) struct PoolAdvice {
+    pub for_peak: &'static str,
+    /// For holes in a pool that grew piece by piece.
+    pub for_regions: &'static str,
+    pub for_holes: &'static str,
+    /// Finishes the sentence "Drop them, bound it, or ...", about buffers that a list keeps.
+    pub move_to_host: &'static str,
+}
+
+impl PoolFacts {
+    /// The cap's name, as this process gives it.
+    pub fn cap_in(&self, process: &Process) -> Option<&'static str> {
+        self.former_cap.filter(|name| variable(process, name).is_some()).or(self.cap)
+    }
 }
 
 /// How to know a pool of which only the calls to the driver were recorded.

@@ -14,6 +14,8 @@ pub(super) const PYTORCH: Framework = Framework {
         noun: "cache",
         release: "call torch.cuda.empty_cache()",
         cap: Some("torch.cuda.set_per_process_memory_fraction"),
+        former_cap: None,
+        advice: None,
         flushes_before_failing: true,
         outside_view: None,
     }),

@@ -22,6 +22,8 @@ pub struct Failure {
     pub driver_bytes: Option<u64>,
     /// The same request, or another from the same place, later succeeded.
     pub recovered: bool,
+    /// The most that the allocator may hold, if it said so.
+    pub(crate) limit_bytes: Option<u64>,
     stage: Stage,
     later_allocations: u64,
     attempts: u64,
@@ -86,6 +88,12 @@ impl Failure {
         self.allocator() != AllocatorId::DRIVER
     }
 
+    /// Whether the allocator is one that keeps what it has taken, and asks the driver for more
+    /// only while it is under its own limit.
+    pub(crate) fn is_in_fixed_pool(&self) -> bool {
+        self.allocator() >= AllocatorId::FIRST_DECLARED
+    }
+
     pub fn by_torch(&self) -> bool {
         self.allocator() == AllocatorId::PYTORCH
     }
@@ -105,6 +113,8 @@ pub(crate) struct FailureLog {
     pub omitted: u64,
     /// Whether any failure could still be retried.
     watching: bool,
+    /// The latest limit that an allocator has stated.
+    limit: Option<(AllocatorId, u64)>,
 }
 
 impl FailureLog {
@@ -112,6 +122,8 @@ impl FailureLog {
     pub fn event(&mut self, event: &Event, position: u64, symbols: &Symbols) {
         if event.status == OUT_OF_MEMORY {
             self.failed(event, position, symbols);
+        } else if let Op::AllocatorLimit { allocator, bytes } = event.op {
+            self.limit = Some((AllocatorId(allocator), bytes));
         } else if self.watching && event.status == 0 && event.op.is_call() {
             self.succeeded(event, symbols);
         }
@@ -133,6 +145,7 @@ impl FailureLog {
             position,
             requested_bytes: size,
             driver_bytes: for_segment.then_some(size),
+            limit_bytes: self.limit.filter(|it| it.0 == allocator_of(event)).map(|it| it.1),
             recovered: false,
             later_allocations: 0,
             attempts: 1,
@@ -181,8 +194,15 @@ impl FailureLog {
                 && line.is_some()
                 && symbols.users_place(known.event.stack) == line
         };
-        if let Some(earlier) = self.failures.pop_if(is_attempt) {
-            failure.attempts += earlier.attempts;
+        match self.failures.pop_if(is_attempt) {
+            // An allocator fails because the pool that it draws from has.
+            Some(lender)
+                if lender.is_in_fixed_pool() && lender.allocator() != failure.allocator() =>
+            {
+                *failure = lender
+            }
+            Some(earlier) => failure.attempts += earlier.attempts,
+            None => {}
         }
     }
 

@@ -1,7 +1,7 @@
 //! The allocators of a process.
 
 use super::Model;
-use crate::frameworks::{self, Framework};
+use crate::frameworks::{self, Framework, PoolAdvice};
 use gpumemtrace_capture::AllocatorId;
 use std::collections::BTreeMap;
 
@@ -22,6 +22,12 @@ impl Model {
         })
     }
 
+    /// Whether an allocator is `pool`, or gets its memory from it.
+    pub(crate) fn draws_from(&self, allocator: AllocatorId, pool: AllocatorId) -> bool {
+        let parent = self.trace().dictionary().allocator(allocator).map(|it| it.parent);
+        allocator == pool || parent == Some(pool)
+    }
+
     pub(crate) fn uses_pytorch(&self) -> bool {
         self.ledger().totals().tensor.allocations > 0
             && self.main_allocator() == AllocatorId::PYTORCH
@@ -30,6 +36,10 @@ impl Model {
     /// What we know of an allocator, unless it is home-made.
     pub(crate) fn framework_of(&self, allocator: AllocatorId) -> Option<&'static Framework> {
         frameworks::named(self.allocator_name(allocator))
+    }
+
+    pub(crate) fn pool_advice(&self, allocator: AllocatorId) -> Option<&'static PoolAdvice> {
+        self.framework_of(allocator)?.pool.as_ref()?.advice.as_ref()
     }
 
     /// `PyTorch's cache`, `CuPy's pool`.

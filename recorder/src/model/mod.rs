@@ -24,6 +24,7 @@ mod difference;
 mod fragmentation;
 mod job;
 mod layers;
+mod loans;
 pub mod looks;
 mod neighbours;
 pub(crate) mod purpose;
@@ -67,9 +68,9 @@ use crate::symbols::Symbols;
 use crate::total;
 use crate::trace::{Ended, Trace};
 use elsa::sync::FrozenMap;
+use gpumemtrace_capture::ThreadId;
 use gpumemtrace_capture::definition::Process;
 use gpumemtrace_capture::ledger::Ledger;
-use gpumemtrace_capture::{MemoryKind, ThreadId};
 use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -257,7 +258,7 @@ impl Model {
     /// Who held managed memory when there was the most of it.
     pub fn managed_sites(&self) -> Vec<Site> {
         let cursor = self.cursor(Moment::Position(self.index.calls.managed_peak));
-        self.sites.group(cursor.ledger().blocks().filter(|it| it.kind == MemoryKind::Managed))
+        self.sites.group(cursor.ledger().blocks().filter(|it| it.is_managed_in_use()))
     }
 
     /// The out-of-memory failures, in order. Of very many, the first and the latest.

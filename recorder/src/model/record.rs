@@ -102,6 +102,7 @@ impl Record {
             Op::ProcessSample { .. } => "sample process",
             Op::DriverPoolSample { .. } => "sample pools",
             Op::HostSample { .. } => "sample host",
+            Op::AllocatorLimit { .. } => "pool's limit",
             Op::Gap { .. } => "lost events",
             _ => "other call",
         }

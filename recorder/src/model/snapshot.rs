@@ -1,6 +1,6 @@
 //! Every segment and block at one moment, as they lie in the address space.
 
-use super::{Card, Model, Moment, State};
+use super::{Card, Model, Moment, State, loans};
 use gpumemtrace_capture::ledger::{Block, Ledger};
 use gpumemtrace_capture::{AllocFlags, AllocatorId, MemoryKind, Op, Space, StackId};
 use std::collections::BTreeMap;
@@ -61,9 +61,11 @@ pub struct Hole<'a> {
 }
 
 impl Segment {
-    fn new(owner: Owner, block: &Block) -> Self {
+    pub(super) fn new(owner: Owner, block: &Block) -> Self {
         let Block { address, size, born, stream, stack, .. } = *block;
-        let is_expandable = block.kind == MemoryKind::Physical && owner != Owner::Direct;
+        let is_expandable = block.kind == MemoryKind::Physical
+            && block.flags.contains(AllocFlags::TORCH)
+            && owner != Owner::Direct;
         let blocks = if owner == Owner::Direct { vec![*block] } else { Vec::new() };
         Self {
             owner,
@@ -138,6 +140,7 @@ impl Model {
         let ledger = state.ledger();
         let is_apart = |block: &&Block| {
             !block.kind.is_device()
+                && !block.is_segment()
                 && !matches!(block.kind, MemoryKind::Tensor | MemoryKind::PoolSlab)
         };
         let mut apart: Vec<Block> = ledger.blocks().filter(is_apart).copied().collect();
@@ -186,6 +189,7 @@ fn lay_out(ledger: &Ledger, device: u8) -> (Vec<Segment>, Vec<Block>) {
         let in_capture = block.flags.contains(AllocFlags::IN_CAPTURE);
         Segment::new(if in_capture { Owner::Graph } else { Owner::Torch }, block)
     }));
+    loans::cut_out(&mut caches, ledger, device);
     let slabs = placed.iter().filter(|block| block.kind == MemoryKind::PoolSlab);
     let mut slabs: Vec<Segment> = slabs.map(|block| Segment::new(Owner::Pool, block)).collect();
     let mut direct = Vec::new();

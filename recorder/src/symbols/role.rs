@@ -65,6 +65,7 @@ fn of_python(file: &str) -> Role {
     if is_launcher
         || file.starts_with("<frozen importlib")
         || file == "<frozen runpy>"
+        || file == "<gpumemtrace>"
         || file.ends_with("/gpumemtrace_cupy.py")
         || standard.is_some_and(|module| starts_with_any(module, PYTHON_START_UP))
     {

@@ -4,7 +4,7 @@ use crate::diagnosis::{Leak, LeakKind, Outlook};
 use crate::frameworks::{self, LibraryCache, cuda_libraries};
 use crate::model::{Model, Purpose};
 use crate::words::{counted, duration, percent};
-use gpumemtrace_capture::{Bytes, DriverObject, MemoryKind};
+use gpumemtrace_capture::{AllocatorId, Bytes, DriverObject, MemoryKind};
 
 impl Leak {
     /// How it behaves, to stand under its size: `+2.00 MiB a step (40.0 MiB/s) for 30 steps`.
@@ -125,6 +125,14 @@ impl Leak {
                     None => "close it (cudaIpcCloseMemHandle), or its owner's free returns nothing",
                 };
                 format!("Reuse the {} from {place}, or when it has served, {release}.", self.noun())
+            }
+            _ if is_tensor && model.main_allocator() >= AllocatorId::FIRST_DECLARED => {
+                let advice = model.pool_advice(model.main_allocator());
+                format!(
+                    "Find what keeps the buffers from {place}, such as a list or a cache: drop \
+                     them, bound it, or {}.",
+                    advice.map_or("give them back to the pool", |it| it.move_to_host)
+                )
             }
             _ if is_tensor && model.sites().purpose(self.site.stack) == Purpose::Forward => {
                 format!(

@@ -71,6 +71,7 @@ impl Remedy {
                     release(name)
                 )
             }
+            Fix::ByFramework(advice) => (*advice).to_owned(),
             Fix::SynchroniseStreams => {
                 "Synchronise the streams that use those tensors, or avoid record_stream.".to_owned()
             }
@@ -96,9 +97,10 @@ impl Remedy {
             ),
             Fix::ReleaseIdle(IdleHolder::Allocator(allocator)) => {
                 let name = model.allocator_name(*allocator);
-                let cap = pool_of(name).and_then(|pool| pool.cap);
+                let cap = pool_of(name).and_then(|pool| pool.cap_in(model.process()));
                 let cap = cap.map(|cap| format!(", or leave room with {cap}")).unwrap_or_default();
-                format!("{} before this call{cap}.", capitalised(&release(name)))
+                let when = if release(name).starts_with("call") { " before this call" } else { "" };
+                format!("{}{when}{cap}.", capitalised(&release(name)))
             }
             Fix::ReleaseIdle(IdleHolder::DriverPool) => {
                 "Call cudaMemPoolTrimTo before this call, or lower the pool's release threshold."
@@ -108,8 +110,9 @@ impl Remedy {
                 "Run with GPUMEMTRACE_POOL=off or GPUMEMTRACE_POOL=vmm.".to_owned()
             }
             Fix::UnpinIdle(allocator) => {
-                let setting = (*allocator == AllocatorId::PYTORCH)
-                    .then(|| format!("add {}, or ", with_expandable_segments(model.process())));
+                let setting = (*allocator == AllocatorId::PYTORCH
+                    && !model.ledger().has_pluggable_pool())
+                .then(|| format!("add {}, or ", with_expandable_segments(model.process())));
                 format!(
                     "Live blocks pin most of {}, so it is not enough to {}: {}make this call earlier.",
                     model.pool_name(*allocator),
@@ -130,7 +133,8 @@ impl Remedy {
                     .to_owned()
             }
             Fix::RaiseCap { allocator, card_free_bytes } => {
-                let setting = pool_of(model.allocator_name(*allocator)).and_then(|pool| pool.cap);
+                let setting = pool_of(model.allocator_name(*allocator))
+                    .and_then(|pool| pool.cap_in(model.process()));
                 let setting = setting.map(|it| format!(" ({it})")).unwrap_or_default();
                 format!(
                     "Raise the process's cap{setting}: the card itself had {} free.",

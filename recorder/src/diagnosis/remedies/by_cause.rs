@@ -5,7 +5,7 @@ use crate::diagnosis::circumstances::Circumstances;
 use crate::diagnosis::growth::grows_with_context;
 use crate::diagnosis::{Culprit, Evidence, IdleHolder, opaque_pools};
 use crate::frameworks::torch;
-use crate::model::{Purpose, Site};
+use crate::model::{Purpose, Segment, Site};
 use crate::simulate::{Hindsight, hindsight};
 use crate::total;
 use gpumemtrace_capture::AllocatorId;
@@ -67,6 +67,8 @@ fn for_peak(at: &Circumstances, site: &Site, pass_bytes: u64, state_bytes: u64) 
         vec![Fix::ShortenGeneration(line)]
     } else if site.blocks == 0 && site.bytes > 0 {
         vec![Fix::ShrinkRequest(line)]
+    } else if at.failure.is_in_fixed_pool() {
+        vec![Fix::HoldLess(line)]
     } else if pass_bytes > in_use / 2 {
         let trains = at.model.last_backward_before(at.failure.position).is_some();
         let no_grad =
@@ -80,6 +82,8 @@ fn for_peak(at: &Circumstances, site: &Site, pass_bytes: u64, state_bytes: u64) 
     } else {
         vec![Fix::HoldLess(line)]
     };
+    let advice = at.model.pool_advice(at.failure.allocator());
+    fixes.extend(advice.map(|it| Fix::ByFramework(it.for_peak)));
     let pools =
         opaque_pools::find(at.model).iter().filter(|it| it.bytes > in_use / OPAQUE_POOL_DIVISOR);
     fixes.extend(pools.copied().map(Fix::ShrinkOpaquePool));
@@ -95,7 +99,18 @@ fn for_holes(at: &Circumstances, holder: IdleHolder, first: Option<&Culprit>) ->
     if at.room.pending_free_bytes > at.room.cached_free_bytes {
         fixes.push(Fix::SynchroniseStreams);
     }
-    let is_pytorch = holder == IdleHolder::Allocator(AllocatorId::PYTORCH);
+    if let Some(advice) = at.model.pool_advice(at.failure.allocator()) {
+        let is_its = |it: &&Segment| it.allocator == at.failure.allocator();
+        let is_in_pieces = at.memory.segments.iter().filter(is_its).count() > 1;
+        fixes.push(Fix::ByFramework(if is_in_pieces {
+            advice.for_regions
+        } else {
+            advice.for_holes
+        }));
+    }
+    // A pluggable pool takes no expandable segments, and is not what a replay models.
+    let is_pytorch = holder == IdleHolder::Allocator(AllocatorId::PYTORCH)
+        && !at.model.ledger().has_pluggable_pool();
     let guess = (is_pytorch && !has_expandable_segments(at)).then_some(Fix::ExpandableSegments);
     if is_pytorch || !matches!(holder, IdleHolder::Allocator(_)) {
         match hindsight(at.model.trace(), at.failure) {
@@ -122,7 +137,9 @@ fn for_holes(at: &Circumstances, holder: IdleHolder, first: Option<&Culprit>) ->
 fn for_idle(at: &Circumstances, holder: IdleHolder) -> Fix {
     let IdleHolder::Allocator(allocator) = holder else { return Fix::ReleaseIdle(holder) };
     let releasable = at.memory.fragmentation_of(allocator).releasable_bytes;
-    match has_expandable_segments(at) || releasable >= at.room.shortfall_bytes {
+    // A pool that was taken whole is made smaller by a setting, whatever lies in it.
+    let can_shrink = has_expandable_segments(at) || allocator >= AllocatorId::FIRST_DECLARED;
+    match can_shrink || releasable >= at.room.shortfall_bytes {
         true => Fix::ReleaseIdle(holder),
         false => Fix::UnpinIdle(allocator),
     }

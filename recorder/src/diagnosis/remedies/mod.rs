@@ -37,6 +37,8 @@ pub enum Fix {
     LookAtDriverMemory(Tally),
     HoldLess(Arc<Origin>),
     ShrinkOpaquePool(OpaquePool),
+    /// What the framework's own file advises.
+    ByFramework(&'static str),
     SynchroniseStreams,
     /// These variables made the request fit in a replay.
     ReplayedSettings(String),

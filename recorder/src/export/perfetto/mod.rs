@@ -8,7 +8,7 @@ use crate::model::Model;
 use crate::phases::{OpenPhases, Phase};
 use crate::trace::Replay;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{Bytes, Event, MemoryKind, OUT_OF_MEMORY, Op, ThreadId};
+use gpumemtrace_capture::{Bytes, Event, OUT_OF_MEMORY, Op, ThreadId};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use schema::*;
@@ -193,7 +193,7 @@ fn counters_of(block: &Block) -> impl Iterator<Item = Track> + use<> {
     let counters = [
         block.is_in_use().then_some(Track::InUse(block.device)),
         block.kind.is_device().then_some(Track::Held(block.device)),
-        (block.kind == MemoryKind::Managed).then_some(Track::Managed),
+        block.is_managed_in_use().then_some(Track::Managed),
         block.kind.is_pinned().then_some(Track::Pinned),
     ];
     counters.into_iter().flatten()

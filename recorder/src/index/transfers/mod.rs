@@ -66,7 +66,7 @@ impl TransferLog {
 impl Observer for TransferLog {
     #[inline]
     fn born(&mut self, block: &Block) {
-        if block.kind == MemoryKind::Managed {
+        if block.kind == MemoryKind::Managed && !block.is_managed_tensor() {
             self.managed.born(block, self.copies.launches);
         }
     }
@@ -76,7 +76,7 @@ impl Observer for TransferLog {
         if is_costly(block.kind, block.flags) {
             self.allocations.died(block, fate == Fate::Freed);
         }
-        if block.kind == MemoryKind::Managed {
+        if block.kind == MemoryKind::Managed && !block.is_managed_tensor() {
             self.managed.died(block.address, true, self.copies.launches);
         }
     }

@@ -175,10 +175,11 @@ impl HolderKey {
     /// `None` if an allocator, and not the program, decides when the block goes.
     #[inline]
     pub fn of(block: &Block) -> Option<Self> {
-        use MemoryKind::{Imported, ImportedHandle, Managed};
+        use MemoryKind::{Imported, ImportedHandle};
         let is_the_programs = block.is_in_use()
             || block.kind.is_pinned()
-            || matches!(block.kind, Managed | Imported | ImportedHandle);
+            || block.is_managed_in_use()
+            || matches!(block.kind, Imported | ImportedHandle);
         let resource = if block.is_tensor() { Resource::Tensors } else { Resource::Memory };
         let Block { stack, device, kind, .. } = *block;
         is_the_programs.then(|| Self { stack, device, resource: resource(kind) })
