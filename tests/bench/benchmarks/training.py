@@ -31,9 +31,10 @@ class Trainer:
         self.start(steps)
         return statistics.median(self.times())
 
-    def pin(self, cores):
-        for thread in os.listdir(f"/proc/{self.process.pid}/task"):
-            os.sched_setaffinity(int(thread), cores)
+
+def pin(process):
+    for thread in os.listdir(f"/proc/{process.pid}/task"):
+        os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[-4:])
 
 
 def step_times(shape, variants, copies, rounds, steps):
@@ -45,7 +46,7 @@ def step_times(shape, variants, copies, rounds, steps):
         trainer.start(5)
     for trainer in trainers.values():
         trainer.times()
-        trainer.pin(sorted(os.sched_getaffinity(0))[-4:])
+        pin(trainer.process)
     turns = {key: lambda trainer=trainer: trainer.median_step(steps) for key, trainer in trainers.items()}
     medians = interleaved(rounds, turns)
     for trainer in trainers.values():
@@ -60,22 +61,81 @@ def step_times(shape, variants, copies, rounds, steps):
     return result
 
 
+class Switched:
+    """A process that times each recorder by turns, once it is told to."""
+
+    def __init__(self, bench, name, options, env=None):
+        self.bench, self.name = bench, name
+        self.process = subprocess.Popen(
+            [sys.executable, PROGRAMS / "switched.py", *options],
+            env={**os.environ, "OMP_NUM_THREADS": "1", **bench.preload(name), **(env or {})},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def wait_until_warm(self):
+        self.process.stdout.readline()
+
+    def measure(self):
+        """Each contender's seconds, round by round."""
+        pin(self.process)
+        result = json.loads(self.process.communicate("\n")[0])
+        (process,) = self.bench.processes(self.name)
+        recorded = process["memory"]["tensor"]["allocations"]
+        if recorded != result["recorded_tensors"] or process["lost_events"]:
+            raise RuntimeError(f"the switch is faulty: {recorded} of {result['recorded_tensors']} tensors recorded")
+        return {name: [statistics.mean(steps) for steps in rounds] for name, rounds in result["seconds"].items()}
+
+
+def added_over_history(processes):
+    """Shows what each contender adds to the untraced turn of its round, and returns ours over PyTorch's."""
+    for process in processes:
+        process.wait_until_warm()
+    measured = [process.measure() for process in processes]
+    rounds = {name: [seconds for times in measured for seconds in times[name]] for name in measured[0]}
+    untraced = rounds.pop("untraced")
+    usual, added = statistics.median(untraced), {}
+    show("untraced", f"{1e3 * usual:.2f} ms", f"in {len(untraced)} rounds")
+    for name, times in rounds.items():
+        differences = [traced - plain for traced, plain in zip(times, untraced)]
+        low, added[name], high = statistics.quantiles(differences)
+        error = 1.57 * (high - low) / len(differences) ** 0.5  # 95%, as in a notched box plot
+        note = f"± {1e3 * error:.3f}: {added[name] / usual:+.1%}; the mean is {1e3 * statistics.mean(differences):+.3f}"
+        show(name, f"{1e3 * added[name]:+.3f} ms", note)
+    return added["gpumemtrace"] / added["history"]
+
+
 @benchmark(GPU, "torch")
 def launch_bound(bench):
-    """GPT-2 with 6 layers of width 256, batch 4x128"""
+    """GPT-2 with 6 layers of width 256, batch 4x128, with the recorders switched within each process"""
+    options = ["launch-bound", "--rounds=30", "--parts"]
+    ratio = added_over_history([Switched(bench, f"traces-{copy}", options) for copy in range(2)])
+    show_target("our added time over PyTorch's", ratio, at_most=0.1, form="{:.3f}")
+
+
+@benchmark(GPU, "torch")
+def python_stacks(bench):
+    """The same, with Python frames only in both"""
+    options = ["launch-bound", "--rounds=60", "--stacks=python"]
+    ratio = added_over_history([Switched(bench, "traces", options, {"GPUMEMTRACE_STACKS": "python"})])
+    show("our added time over PyTorch's", f"{ratio:.3f}")
+
+
+@benchmark(GPU, "torch", "transformers")
+def generation(bench):
+    """One token of a Llama with 6 layers of width 512, under Transformers' `generate`"""
+    ratio = added_over_history([Switched(bench, "traces", ["generation", "--rounds=40"])])
+    show("our added time over PyTorch's", f"{ratio:.3f}")
+
+
+@benchmark(GPU, "torch")
+def trace_size(bench):
+    """85 steps of the launch-bound GPT-2"""
     snapshot = bench.folder / "snapshot.pickle"
-    variants = {
-        "untraced": lambda _: ([], {}),
-        "gpumemtrace, all": lambda copy: ([], bench.preload(f"all-{copy}")),
-        "gpumemtrace, python": lambda _: ([], {**bench.preload("python"), "GPUMEMTRACE_STACKS": "python"}),
-        "PyTorch history, all": lambda copy: (["--history=all", *([] if copy else [f"--snapshot={snapshot}"])], {}),
-        "PyTorch history, python": lambda _: (["--history=python"], {}),
-    }
-    times = step_times("launch-bound", variants, copies=5, rounds=10, steps=8)
-    for stacks, target in (("all", 0.5), ("python", 0.25)):
-        ours, theirs = (times[f"{tool}, {stacks}"] - times["untraced"] for tool in ("gpumemtrace", "PyTorch history"))
-        show_target(f"our added time over PyTorch's, {stacks}", ours / theirs, at_most=target)
-    size, (process,) = bench.bytes_in("all-0"), bench.processes("all-0")
+    trainer = Trainer("launch-bound", ["--history=all", f"--snapshot={snapshot}"], bench.preload("traces"))
+    trainer.process.communicate("85\n")
+    size, (process,) = bench.bytes_in("traces"), bench.processes("traces")
     show("trace", f"{size:,} B", f"{process['events']:,} events; PyTorch's snapshot {snapshot.stat().st_size:,} B")
     show_target("bytes an event", size / process["events"], at_most=8)
     show_target("times smaller than the snapshot", snapshot.stat().st_size / size, at_least=20, form="{:.0f}")

@@ -42,6 +42,45 @@ class Gpt(nn.Module):
         return functional.linear(self.blocks(self.tokens(tokens) + self.positions), self.tokens.weight)
 
 
+def training(shape, bfloat16=False):
+    """A function that trains for one step, and returns its seconds."""
+    *layout, vocabulary, batch, sequence = SHAPES[shape]
+    with torch.device("cuda"):
+        model, tokens = Gpt(*layout, vocabulary, sequence), torch.randint(vocabulary, (batch, sequence))
+    torch.set_float32_matmul_precision("high" if shape == "gpu-bound" else "highest")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def timed_step():
+        started = time.perf_counter()
+        with torch.autocast("cuda", torch.bfloat16, enabled=bfloat16):
+            loss = functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
+
+    return timed_step
+
+
+def generation(tokens=4):
+    """A function that has a Llama of Transformers generate a few tokens, and returns the seconds of one."""
+    import transformers
+
+    layout = {"num_hidden_layers": 6, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**layout, pad_token_id=0)).eval()
+        prompt = torch.randint(1, 1000, (1, 32))
+
+    def timed_token():
+        started = time.perf_counter()
+        model.generate(prompt, min_new_tokens=tokens, max_new_tokens=tokens)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - started) / tokens
+
+    return timed_token
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
@@ -51,22 +90,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.history:
         torch.cuda.memory._record_memory_history(stacks=arguments.history)
-    *layout, vocabulary, batch, sequence = SHAPES[arguments.shape]
-    with torch.device("cuda"):
-        model, tokens = Gpt(*layout, vocabulary, sequence), torch.randint(vocabulary, (batch, sequence))
-    torch.set_float32_matmul_precision("high" if arguments.shape == "gpu-bound" else "highest")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-
-    def timed_step():
-        started = time.perf_counter()
-        with torch.autocast("cuda", torch.bfloat16, enabled=arguments.bfloat16):
-            loss = functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        torch.cuda.synchronize()
-        return time.perf_counter() - started
-
+    timed_step = training(arguments.shape, arguments.bfloat16)
     for line in sys.stdin:
         print(json.dumps([timed_step() for _ in range(int(line))]), flush=True)
     if arguments.snapshot:

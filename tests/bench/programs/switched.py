@@ -1,0 +1,89 @@
+"""Times a workload under each recorder by turns, within one process, and prints the times as JSON.
+
+Processes differ by 5%, and neighbouring steps by far less. libgpumemtrace.so is preloaded, and is switched off by
+writing a jump to the real function over the start of each of its hooks, so that none of its code runs. x86-64 only.
+"""
+
+import argparse
+import ctypes
+import json
+import mmap
+import os
+import random
+import re
+import sys
+from pathlib import Path
+
+import gpt
+import torch
+
+REPORT_TENSOR = b"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+libc = ctypes.CDLL("libc.so.6")
+
+
+class Hooks:
+    def __init__(self, addresses):
+        """Takes pairs of a hook and its real function."""
+        self.code = {}
+        for hook, real in addresses:
+            jump = b"\x48\xb8" + real.to_bytes(8, "little") + b"\xff\xe0"  # mov rax, real; jmp rax
+            self.code[hook] = (jump, ctypes.string_at(hook, len(jump)))
+            start = hook - hook % mmap.PAGESIZE
+            access = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+            if libc.mprotect(ctypes.c_void_p(start), hook + len(jump) - start, access):
+                raise OSError("the library's code cannot be changed")
+
+    def switch(self, on):
+        for hook, code in self.code.items():
+            ctypes.memmove(hook, code[on], len(code[on]))
+
+
+def find_hooks():
+    """The hook on PyTorch's allocator, and those on the driver."""
+    path = re.search(r"[^: ]*libgpumemtrace[^: ]*", os.environ["LD_PRELOAD"])[0]
+    ours, driver, c10 = map(ctypes.CDLL, (path, "libcuda.so.1", Path(torch.__file__).parent / "lib/libc10.so"))
+    look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+    hooked_dlsym, dlsym = look_up(("dlsym", ours)), look_up(("dlsym", libc))
+    pairs = []
+    for name in set(re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", Path(path).read_bytes())):
+        if (real := dlsym(driver._handle, name)) and (export := dlsym(ours._handle, name)):
+            pairs += [(hook, real) for hook in {export, hooked_dlsym(driver._handle, name)} - {real}]
+    return Hooks([(dlsym(ours._handle, REPORT_TENSOR), dlsym(c10._handle, REPORT_TENSOR))]), Hooks(pairs)
+
+
+def tensors_made():
+    return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=[*gpt.SHAPES, "generation"])
+    parser.add_argument("--rounds", type=int, required=True)
+    parser.add_argument("--stacks", default="all", help="of PyTorch's history")
+    parser.add_argument("--parts", action="store_true", help="also time each kind of hook alone")
+    arguments = parser.parse_args()
+    step = gpt.generation() if arguments.workload == "generation" else gpt.training(arguments.workload)
+    for _ in range(10):
+        step()
+    tensor_hook, driver_hooks = find_hooks()
+    contenders = {"untraced": [], "gpumemtrace": [tensor_hook, driver_hooks], "history": []}
+    if arguments.parts:
+        contenders |= {"tensor hook": [tensor_hook], "driver hooks": [driver_hooks]}
+    print(flush=True)
+    sys.stdin.readline()
+
+    times, unrecorded = {name: [] for name in contenders}, 0
+    for _ in range(arguments.rounds):
+        for name in random.sample(list(contenders), len(contenders)):
+            for hooks in (tensor_hook, driver_hooks):
+                hooks.switch(hooks in contenders[name])
+            torch.cuda.memory._record_memory_history("all" if name == "history" else None, stacks=arguments.stacks)
+            before = tensors_made()
+            # The first step fills the caches.
+            times[name].append([step() for _ in range(3)][1:])
+            unrecorded += 0 if tensor_hook in contenders[name] else tensors_made() - before
+    print(json.dumps({"seconds": times, "recorded_tensors": tensors_made() - unrecorded}))
+
+
+if __name__ == "__main__":
+    main()
