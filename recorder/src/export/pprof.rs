@@ -6,12 +6,12 @@ use crate::symbols::Frame;
 use crate::trace::Replay;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::{Block, Observer};
+use gpumemtrace_capture::{Dictionary, StackId};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 
 /// As in Go's heap profiles, whose last type is the one that pprof shows first.
 const SAMPLE_TYPES: [(&str, &str); 4] = [
@@ -25,6 +25,7 @@ const IN_USE: usize = 2;
 
 /// Samples carry the labels `process` and `device`.
 pub fn pprof(moments: &[(&Model, Moment)], out: &mut impl Write) -> io::Result<()> {
+    let mut encoder = BufWriter::new(GzEncoder::new(out, Compression::default()));
     let mut builder = Builder::default();
     builder.text("");
     for (kind, unit) in SAMPLE_TYPES {
@@ -32,28 +33,33 @@ pub fn pprof(moments: &[(&Model, Moment)], out: &mut impl Write) -> io::Result<(
         builder.profile.sample_types.push(sample_type);
     }
     for &(model, moment) in moments {
-        let mut tally = Tally::default();
+        let mut tally = Tally { dictionary: model.symbols().dictionary(), values: BTreeMap::new() };
         let mut replay = Replay::new(model.trace(), &mut tally);
         while replay.step(&mut tally).is_some() {}
         profiled_blocks(model, moment).iter().for_each(|block| tally.add(block, IN_USE, 1));
-        for ((stack, device), values) in tally.0.into_iter().filter(|(_, values)| *values != [0; 4])
+        for ((stack, device), values) in
+            tally.values.into_iter().filter(|(_, values)| *values != [0; 4])
         {
             builder.add_sample(model, stack, device, values);
+            // Messages in sequence are read as one, so no sample is kept.
+            encoder.write_all(&std::mem::take(&mut builder.profile).encode_to_vec())?;
         }
     }
-    let mut encoder = GzEncoder::new(out, Compression::default());
     encoder.write_all(&builder.profile.encode_to_vec())?;
-    encoder.try_finish()
+    encoder.into_inner()?.try_finish()
 }
 
-/// The values of each stack and device.
-#[derive(Default)]
-struct Tally(BTreeMap<(StackId, u8), [i64; 4]>);
+struct Tally<'a> {
+    dictionary: &'a Dictionary,
+    /// Of each stack and device.
+    values: BTreeMap<(StackId, u8), [i64; 4]>,
+}
 
-impl Tally {
+impl Tally<'_> {
     fn add(&mut self, block: &Block, column: usize, sign: i64) {
         if is_profiled(block) {
-            let values = self.0.entry((block.stack, block.device)).or_default();
+            let stack = self.dictionary.plain_stack(block.stack);
+            let values = self.values.entry((stack, block.device)).or_default();
             let bytes = i64::try_from(block.size).unwrap_or(i64::MAX);
             values[column] += sign;
             values[column + 1] = values[column + 1].saturating_add(sign * bytes);
@@ -61,7 +67,7 @@ impl Tally {
     }
 }
 
-impl Observer for Tally {
+impl Observer for Tally<'_> {
     fn born(&mut self, block: &Block) {
         self.add(block, ALLOCATED, 1);
     }
@@ -111,9 +117,10 @@ impl Builder {
     }
 
     fn text(&mut self, text: &str) -> u64 {
+        let next = self.texts.len() as u64;
         *self.texts.entry(super::without_controls(text)).or_insert_with_key(|text| {
             self.profile.texts.push(text.clone());
-            self.profile.texts.len() as u64 - 1
+            next
         })
     }
 }
