@@ -43,8 +43,8 @@ fn is_profiled(block: &Block) -> bool {
 
 /// Innermost first, without what only starts a process or thread.
 fn profiled_frames(model: &Model, stack: StackId) -> Vec<Frame> {
-    let frames = model.symbols().stack(stack);
-    frames.iter().filter(|frame| frame.role != Role::Plumbing).cloned().collect()
+    let frames = model.symbols().stack_once(stack);
+    frames.into_iter().filter(|frame| frame.role != Role::Plumbing).collect()
 }
 
 const NO_STACK: &str = "[no stack]";

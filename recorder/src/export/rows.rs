@@ -238,7 +238,7 @@ fn frames(model: &Model, sink: Sink) -> io::Result<()> {
     let mut stacks: Vec<StackId> = model.trace().dictionary().stack_ids().collect();
     stacks.sort_unstable();
     for stack in stacks {
-        for (depth, frame) in (0u32..).zip(model.symbols().stack(stack).iter()) {
+        for (depth, frame) in (0u32..).zip(model.symbols().stack_once(stack).iter()) {
             sink(&[&[
                 stack.0.into(),
                 depth.into(),

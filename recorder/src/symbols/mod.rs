@@ -54,7 +54,12 @@ impl Symbols {
 
     /// Python, native and inlined frames, innermost first. Empty if the stack was not recorded.
     pub fn stack(&self, id: StackId) -> Arc<[Frame]> {
-        self.stacks.get(id, || self.resolve(&self.dictionary.stack(id)).into())
+        self.stacks.get(id, || self.stack_once(id).into())
+    }
+
+    /// The same without remembering it, for going through every stack of a trace.
+    pub fn stack_once(&self, id: StackId) -> Vec<Frame> {
+        self.resolve(&self.dictionary.stack(id))
     }
 
     /// Enough of a stack to [`blame`] it. Where it has Python frames, this opens no library.
