@@ -1,10 +1,10 @@
-"""NVTX phases, CuPy's blocks, the notice about JAX's pool, and the wheel."""
+"""NVTX phases, CuPy's blocks, and the wheel."""
 
 import json
 import os
 import sys
 
-from harness import MIB, PROGRAMS, check, expect, expect_line, expect_top_site
+from harness import MIB, PROGRAMS, Job, check, expect, expect_line, expect_top_site
 
 PHASES = PROGRAMS / "named_phases.py"
 
@@ -21,10 +21,6 @@ def phase_growth(run):
     return {phase["name"]: phase["growth_bytes"] for phase in run.process["phases"]}
 
 
-def notices(run):
-    return " ".join(run.process["notices"])
-
-
 @check(needs=["torch"])
 def nvtx_under_pytorch(job):
     run = job.compare([sys.executable, PHASES, "torch"])
@@ -32,9 +28,9 @@ def nvtx_under_pytorch(job):
     expect("the highest peak", run.process["phases"][0]["peak_bytes"], 320 * MIB)
 
 
-@check(needs=["cupy"])
-def cupy_blocks(job):
-    run = under_run(job, [sys.executable, PHASES, "cupy"])
+@check(needs=["cupy"], cases={"run": under_run, "preload": Job.traced})
+def cupy_blocks(job, record):
+    run = record(job, [sys.executable, PHASES, "cupy"])
     blocks = run.process["memory"]["tensor"]
     expect("blocks and their peak", (blocks["allocations"], blocks["peak_bytes"]), (7, 72 * MIB))
     expect("CuPy's own figure at the end", run.result, 64 * MIB + 1024)
@@ -42,18 +38,6 @@ def cupy_blocks(job):
     expect_top_site(run, PHASES, "kept")
     expect("failures", len(run.report["ooms"]), 1)
     expect_line(run.report["ooms"][0]["stack"], PHASES, "refused")
-
-
-@check(needs=["cupy"])
-def cupy_without_run(job):
-    assert "CuPy's pool" in notices(job.traced([sys.executable, PHASES, "cupy"]))
-
-
-@check(needs=["jax"], cases={"pool": "default", "buffers": "platform"})
-def jax_notice(job, allocator):
-    env = {"XLA_PYTHON_CLIENT_ALLOCATOR": allocator, "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02"}
-    run = job.traced([sys.executable, PROGRAMS / "array_libraries.py", "jax"], env=env)
-    expect("a notice", "XLA_PYTHON_CLIENT_ALLOCATOR=platform" in notices(run), allocator == "default")
 
 
 # The wheel takes minutes to build, so this check exists only when it is given one.
