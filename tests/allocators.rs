@@ -5,6 +5,7 @@ mod common;
 use common::*;
 use gpumemtrace_capture::AllocatorId;
 use serde_json::{Value, json};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
@@ -21,16 +22,20 @@ const POOLS: [(&str, &str); 6] = [
     ("scratch/declared.so", "Scratch"),
 ];
 
-/// A job on a card of 2.5 GiB.
-fn job(library: &str, name: &str) -> Command {
+fn stand_in(library: &str) -> PathBuf {
     static BUILT: OnceLock<String> = OnceLock::new();
     BUILT.get_or_init(|| {
         let mut make = Command::new("make");
         make.args(["-j2", "-C"]).arg(repository().join("fixtures/allocators"));
         succeed(make.arg(format!("OUT={}", simulation().display())))
     });
+    simulation().join("site-packages").join(library)
+}
+
+/// A job on a card of 2.5 GiB.
+fn job(library: &str, name: &str) -> Command {
     let mut python = simulated("python3");
-    python.arg(repository().join(JOB)).arg(simulation().join("site-packages").join(library));
+    python.arg(repository().join(JOB)).arg(stand_in(library));
     python.arg(name).env("GPUSIM_MEMORY", "2560M").env("GPUMEMTRACE_STACKS", "python");
     python
 }
@@ -158,6 +163,14 @@ for mib in 3000, 100:
         let report = record(python.env("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)).report();
         assert_eq!(report["processes"][0]["peak"]["bytes"], mib * MIB);
     }
+}
+
+#[test]
+fn a_library_that_loads_the_driver_in_its_own_cu_init_still_finds_the_gpu() {
+    let script = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).start())";
+    let run =
+        record(simulated("python3").args(["-c", script]).arg(stand_in("tensorflow/stubs.so")));
+    assert_eq!((run.stdout().as_str(), run.files().len()), ("0\n", 1));
 }
 
 #[test]

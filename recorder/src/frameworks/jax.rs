@@ -1,6 +1,6 @@
 //! JAX.
 
-use super::{Framework, OutsideView, PoolAdvice, PoolFacts};
+use super::{Framework, OutsideView, PoolAdvice, PoolFacts, Work};
 
 pub(super) const JAX: Framework = Framework {
     packages: "jax jaxlib",
@@ -31,3 +31,12 @@ pub(super) const JAX: Framework = Framework {
 /// The plugin that calls CUDA for it.
 pub(super) const XLA: Framework =
     Framework { libraries: "xla_cuda_plugin", ..Framework::named("XLA") };
+
+/// Flax makes each weight in `param`, and Optax its state in a function called `init_fn`.
+pub(crate) fn work(function: &str, file: &str) -> Option<Work> {
+    match function {
+        "param" if file.contains("/flax/") => Some(Work::BuildingModel),
+        "init_fn" if file.contains("/optax/") => Some(Work::Optimizer),
+        _ => None,
+    }
+}

@@ -64,7 +64,7 @@ def sleep_mode(job):
 def tensorflow(job):
     home = Path(importlib.util.find_spec("tensorflow").origin).parent
     source, program = PROGRAMS / "tensorflow_allocator.cpp", job.folder / "leak"
-    libraries = [home / "libtensorflow_framework.so.2", job.tools.simulated_driver / "libcuda.so.1"]
+    libraries = [job.tools.simulated_driver / "libcuda.so.1", home / "libtensorflow_framework.so.2"]
     paths = f"-Wl,-rpath,{home}:{job.tools.fixtures}/lib"
     job.run(
         ["c++", "-std=c++20", "-g1", "-DNDEBUG", "-isystem", home / "include", source, *libraries, paths, "-o", program]
