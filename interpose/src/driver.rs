@@ -14,6 +14,12 @@ pub fn library() -> Option<Library> {
     Library::find_loaded(&DRIVER, FILE_PREFIX, c"libcuda.so.1")
 }
 
+/// Loads the driver for a program that calls it. False if there is none.
+#[cold]
+pub fn load() -> bool {
+    library().or_else(|| Library::load(c"libcuda.so.1")).is_some()
+}
+
 /// The address of a driver function, or null.
 pub fn symbol(name: &CStr) -> Address {
     library().map_or(std::ptr::null_mut(), |driver| driver.symbol(name))

@@ -46,6 +46,14 @@ impl EntryPoint {
         })
     }
 
+    /// The same for a call that is being made. TensorFlow links to no driver: it defines these names
+    /// itself, as stubs that load one, and our exports take their place.
+    #[inline]
+    pub fn next_or_load(&self) -> Address {
+        let next = self.next();
+        if next.is_null() && driver::load() { self.next() } else { next }
+    }
+
     /// Where stand-in `index` goes on to.
     #[inline]
     pub fn target(&self, index: usize) -> Address {
@@ -71,7 +79,7 @@ macro_rules! define_hooks {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> Status {
             // SAFETY: these are the program's own arguments, and the function is this row's.
-            unsafe { body(TableRow::$name.api(), TableRow::$name.entry().next(), $($argument),*) }
+            unsafe { body(TableRow::$name.api(), TableRow::$name.entry().next_or_load(), $($argument),*) }
         }
 
         pub mod $name {

@@ -4,7 +4,7 @@
 
 pub(crate) mod cuda_libraries;
 mod cupy;
-mod jax;
+pub(crate) mod jax;
 mod rmm;
 mod tensorflow;
 pub(crate) mod torch;

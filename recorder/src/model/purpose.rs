@@ -1,6 +1,6 @@
 //! What a tensor is for, judged by its stack.
 
-use crate::frameworks::{Work, torch, transformers};
+use crate::frameworks::{Work, jax, torch, transformers};
 use crate::symbols::{Frame, FrameKind, backward_operator};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
@@ -55,7 +55,9 @@ fn work(frame: &Frame) -> Option<Work> {
         FrameKind::Waiting => Some(Work::Backward),
         FrameKind::Native if function.starts_with("optimizer") => Some(Work::Optimizer),
         _ if function == "build_model" => Some(Work::BuildingModel),
-        _ => torch::work(function, file).or_else(|| transformers::work(function, file)),
+        _ => torch::work(function, file)
+            .or_else(|| transformers::work(function, file))
+            .or_else(|| jax::work(function, file)),
     }
 }
 

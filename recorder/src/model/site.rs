@@ -4,7 +4,7 @@ use super::Purpose;
 use crate::frameworks;
 use crate::symbols::{Frame, FrameKind, Memo, Role, Symbols, backward_operator, blame};
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{StackId, ThreadId};
+use gpumemtrace_capture::{AllocatorId, StackId, ThreadId};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -185,7 +185,11 @@ impl Sites {
     pub fn purpose(&self, stack: StackId) -> Purpose {
         let stack = self.symbols.dictionary().plain_stack(stack);
         self.purposes.get(stack, || {
-            let python = self.symbols.python_stack(stack);
+            let mut python = self.symbols.python_stack(stack);
+            // Only PyTorch keeps its worker threads for the backward pass.
+            if self.symbols.dictionary().allocator(AllocatorId::FIRST_DECLARED).is_some() {
+                python.iter_mut().for_each(|frame| frame.kind = FrameKind::Python);
+            }
             if !python.is_empty() {
                 Purpose::of(&python)
             } else if stack == StackId::NONE {

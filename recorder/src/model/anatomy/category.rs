@@ -4,8 +4,8 @@ use super::lifetimes::{Endings, Lifetime, Lifetimes};
 use crate::frameworks::{self, BufferUse, cuda_libraries, torch, transformers};
 use crate::model::looks::TensorRole;
 use crate::model::{Model, Moment, Purpose};
-use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::{AllocatorId, StackId};
 use std::collections::BTreeSet;
 
 /// A checkpoint has the weights, their average and the optimizer's two moments.
@@ -168,6 +168,10 @@ impl Categories<'_> {
             Some(TensorRole::OptimizerState) => Category::Optimizer,
             Some(TensorRole::AttentionCache) => Category::AttentionCache,
             role => match self.by_behaviour(block.stack, Some(block)) {
+                // A look knows a weight for what it is only in PyTorch.
+                Category::Weights if block.allocator() >= AllocatorId::FIRST_DECLARED => {
+                    Category::Weights
+                }
                 Category::Weights if buffer.is_none() && looks.tensor(block).is_some() => {
                     Category::Other
                 }

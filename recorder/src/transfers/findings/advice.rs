@@ -9,8 +9,7 @@ use gpumemtrace_capture::StackId;
 /// Whether the line is PyTorch code. Any other gets its advice in CUDA C.
 pub(super) fn speaks_torch(model: &Model, origin: &Origin) -> bool {
     let is_native = origin.line.as_ref().is_some_and(|line| line.kind == FrameKind::Native);
-    origin.library.as_deref() == Some("PyTorch")
-        || (!is_native && model.ledger().totals().tensor.allocations > 0)
+    origin.library.as_deref() == Some("PyTorch") || (!is_native && model.uses_pytorch())
 }
 
 /// For device memory that `origin` takes again and again, and that `freed_by` gives back.
