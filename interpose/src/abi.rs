@@ -50,20 +50,74 @@ pub struct MemoryLocation {
 }
 
 impl MemoryLocation {
+    const DEVICE: i32 = 1;
+    const HOST_NODE: i32 = 3;
+    const LOCALITY_DOMAIN: i32 = 6;
+
+    pub fn on_device(device: u8) -> Self {
+        Self { kind: Self::DEVICE, id: device.into() }
+    }
+
+    pub fn on_host_node(node: i32) -> Self {
+        Self { kind: Self::HOST_NODE, id: node }
+    }
+
     /// The device's ordinal; `None` for any kind of host memory.
     pub fn device(self) -> Option<i32> {
-        const DEVICE: i32 = 1;
-        (self.kind == DEVICE).then_some(self.id)
+        match self.kind {
+            Self::DEVICE => Some(self.id),
+            // The second byte is the domain.
+            Self::LOCALITY_DOMAIN => Some(self.id & 0xff),
+            _ => None,
+        }
     }
 }
 
-/// The start of `CUmemAllocationProp`, and of `CUmemPoolProps`.
+/// `CUmemAllocationType`.
+pub const PINNED_ALLOCATION: i32 = 1;
+
+/// `CUmemAllocationProp`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct AllocationProperties {
-    kind: i32,
-    handle_types: i32,
+    pub kind: i32,
+    pub handle_types: i32,
     pub location: MemoryLocation,
+    windows_only: u64,
+    pub compression: u8,
+    pub rdma: u8,
+    pub usage: u16,
+    reserved: [u8; 4],
+}
+
+impl AllocationProperties {
+    pub fn pinned(location: MemoryLocation) -> Self {
+        Self { kind: PINNED_ALLOCATION, location, ..Self::default() }
+    }
+}
+
+/// `CUmemPoolProps`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct PoolProperties {
+    pub kind: i32,
+    pub handle_types: i32,
+    pub location: MemoryLocation,
+    windows_only: u64,
+    pub maximum: u64,
+    rest: [u64; 7],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct AccessGrant {
+    pub location: MemoryLocation,
+    pub flags: u32,
+}
+
+impl AccessGrant {
+    pub const READ_WRITE: u32 = 3;
 }
 
 /// Memory that a size alone asks for. Allocations with different flags cannot stand in for each other.
@@ -205,8 +259,7 @@ pub struct BatchCopy3d {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct AllocNode {
-    pub properties: AllocationProperties,
-    rest_of_properties: [u64; 9],
+    pub properties: PoolProperties,
     access: [u64; 2],
     pub size: u64,
     pub address: u64,

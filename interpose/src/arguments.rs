@@ -3,7 +3,7 @@
 //! Each is tied to its extent where the table takes it from the program, so nothing that safe code
 //! does with one can reach out of bounds.
 
-use crate::abi::{Handle, Status};
+use crate::abi::{Handle, INVALID_VALUE, NOT_FOUND, Status};
 use crate::driver::{self, call_driver};
 use std::ffi::{CStr, c_char};
 
@@ -94,9 +94,13 @@ pub struct AttributeOut {
 
 impl AttributeOut {
     pub const CONTEXT: u32 = 1;
+    pub const MEMORY_TYPE: u32 = 2;
+    pub const SYNC_MEMOPS: u32 = 6;
     pub const BUFFER_ID: u32 = 7;
+    pub const DEVICE_ORDINAL: u32 = 9;
     pub const RANGE_START: u32 = 11;
     pub const RANGE_SIZE: u32 = 12;
+    pub const MEMORY_POOL: u32 = 17;
     pub const MAPPING_SIZE: u32 = 18;
     pub const MAPPING_START: u32 = 19;
 
@@ -107,8 +111,12 @@ impl AttributeOut {
             | Self::BUFFER_ID
             | Self::RANGE_START
             | Self::RANGE_SIZE
+            | Self::MEMORY_POOL
             | Self::MAPPING_SIZE
             | Self::MAPPING_START => Arg(self.result.cast()).set(value),
+            Self::MEMORY_TYPE | Self::SYNC_MEMOPS | Self::DEVICE_ORDINAL => {
+                Arg(self.result.cast()).set(value as u32)
+            }
             _ => {}
         }
     }
@@ -137,14 +145,18 @@ impl AttributeQuery {
         pairs.map(|(attribute, result)| AttributeOut { attribute, result })
     }
 
-    /// Has the driver answer as for an address that it does not know.
-    pub fn answer_as_unknown(self) -> Option<Status> {
+    /// Answers as the driver does for an address that it does not know: its `single` query fails.
+    pub fn answer_as_unknown(self, single: bool) -> Status {
         const NEVER_MAPPED: u64 = 512;
+        if single {
+            return INVALID_VALUE;
+        }
         let Self { attributes, results } = self;
         call_driver!(c"cuPointerGetAttributes"(
             attributes.length.min(results.length) as u32 => u32, attributes.start => *const u32,
             results.start => *const *mut u8, NEVER_MAPPED => u64
         ))
+        .unwrap_or(NOT_FOUND)
     }
 }
 

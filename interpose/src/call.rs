@@ -330,4 +330,10 @@ impl Caller for Call<'_> {
     fn note_pooled(&mut self) {
         self.pooled = true;
     }
+
+    fn note_on(&mut self, device: u8, op: Op) {
+        if let Some(trace) = self.session.trace {
+            trace.write(&Event { device, ..self.event(op) });
+        }
+    }
 }

@@ -106,19 +106,43 @@ pub fn memory_info() -> Option<(u64, u64)> {
     if_ok(status, (free, total))
 }
 
-/// The device whose memory `address` is in, or `Some(None)` for host memory.
-pub fn device_of(address: u64) -> Option<Option<u8>> {
+/// What an address points into.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Residence {
+    Host,
+    Device(u8),
+    Managed(u8),
+}
+
+impl Residence {
+    /// The device that the driver gives the memory to.
+    pub fn device(self) -> Option<u8> {
+        match self {
+            Self::Host => None,
+            Self::Device(device) | Self::Managed(device) => Some(device),
+        }
+    }
+}
+
+pub fn residence(address: u64) -> Option<Residence> {
     const MEMORY_TYPE: u32 = 2;
+    const IS_MANAGED: u32 = 8;
     const DEVICE_ORDINAL: u32 = 9;
     const DEVICE_MEMORY: u32 = 2;
-    let (mut memory_type, mut device) = (0u32, 0u32);
-    let mut results = [&raw mut memory_type, &raw mut device];
+    let (mut memory_type, mut managed, mut device) = (0u32, 0u32, 0i32);
+    let mut results = [&raw mut memory_type, &raw mut managed, (&raw mut device).cast()];
     // Unlike the singular form, this one does not fail on pageable memory.
     let status = call_driver!(c"cuPointerGetAttributes"(
-        2 => u32, &[MEMORY_TYPE, DEVICE_ORDINAL] => *const [u32; 2],
-        &mut results => *mut [*mut u32; 2], address => u64
+        3 => u32, &[MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL] => *const [u32; 3],
+        &mut results => *mut [*mut u32; 3], address => u64
     ));
-    if_ok(status, (memory_type == DEVICE_MEMORY).then_some(device as u8))
+    let device = device.max(0) as u8;
+    let residence = match (memory_type, managed) {
+        (_, 1..) => Residence::Managed(device),
+        (DEVICE_MEMORY, _) => Residence::Device(device),
+        _ => Residence::Host,
+    };
+    if_ok(status, residence)
 }
 
 /// The start and size of the driver's allocation that holds `address`.

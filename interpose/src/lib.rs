@@ -27,6 +27,7 @@ mod trace;
 // Rerouting.
 mod layers;
 mod pooling;
+mod spill;
 
 // Recording a call.
 mod allocators;

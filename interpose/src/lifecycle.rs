@@ -5,7 +5,7 @@ use crate::loader::{self, Address, Cached};
 use crate::session::{self, Session, current};
 use crate::table::ENTRIES;
 use crate::threads::{self, Guard};
-use crate::{driver, gaps, layers, pooling, warn};
+use crate::{driver, gaps, layers, pooling, spill, warn};
 use gpumemtrace_capture::Definition;
 use std::ffi::c_int;
 use std::path::PathBuf;
@@ -64,7 +64,9 @@ fn start() -> Option<&'static Session> {
         let apis = ENTRIES.iter().map(|entry| entry.name.to_string_lossy().into_owned());
         trace.define(&Definition::Apis([String::new()].into_iter().chain(apis).collect()));
     }
-    layers::install([pooling::start(session)].into_iter().flatten().collect());
+    layers::install(
+        [spill::start(session), pooling::start(session)].into_iter().flatten().collect(),
+    );
     session::replace(Some(session));
     PHASE.store(STARTED, SeqCst);
     if let Some(trace) = session.trace {
@@ -117,6 +119,7 @@ extern "C" fn after_fork_in_child() {
     PHASE.store(UNSTARTED, Relaxed);
     threads::forget_after_fork();
     layers::abandon_after_fork();
+    spill::abandon_after_fork();
 }
 
 /// NVML must not be in use when its destructors run.

@@ -27,11 +27,11 @@ pub struct Prefetcher {
     /// Whether `ranges` has any, so that other programs' launches take no lock.
     any: AtomicBool,
     /// The ranges that are ours to move, by address.
-    ranges: Mutex<BTreeMap<u64, ManagedRange>>,
+    ranges: Mutex<BTreeMap<u64, PrefetchedRange>>,
     said_memory_is_short: AtomicBool,
 }
 
-struct ManagedRange {
+struct PrefetchedRange {
     size: u64,
     last_use: Option<RangeUse>,
 }
@@ -58,7 +58,7 @@ impl Prefetcher {
         self.leave_alone(address, size);
         if self.enabled.load(Relaxed) && size >= SMALLEST_RANGE {
             let mut ranges = lock(&self.ranges);
-            ranges.insert(address, ManagedRange { size, last_use: None });
+            ranges.insert(address, PrefetchedRange { size, last_use: None });
             self.any.store(true, Relaxed);
         }
     }

@@ -10,7 +10,7 @@ use crate::loader::Address;
 use crate::{driver, gaps};
 
 /// A later version may select signatures that the table does not have.
-const NEWEST_KNOWN_VERSION: i32 = 13000;
+const NEWEST_KNOWN_VERSION: i32 = 13050;
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 
 /// Replaces the function in `out` with its hook.

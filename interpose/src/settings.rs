@@ -58,6 +58,12 @@ pub fn size(variable: &str, minimum: u64) -> Option<u64> {
     None
 }
 
+/// A size, or `None` for `off` and the other ways of saying so.
+pub fn size_or_off(variable: &str) -> Option<u64> {
+    text(variable).filter(|text| parse_choice(text) != "off")?;
+    size(variable, 0).filter(|&bytes| bytes > 0)
+}
+
 pub fn duration(variable: &str) -> Option<Duration> {
     let text = text(variable)?;
     parse_duration(&text).or_else(|| {

@@ -1,6 +1,7 @@
 //! Every driver entry point that we hook. Exports, `dlsym` and `cuGetProcAddress` all go by it.
 //!
 //! Each ABI variant is a row of its own. The 32-bit variants from before CUDA 3.2 have none.
+//! ../unhooked.txt names the other memory and capture functions of cuda.h, with the reasons.
 
 #![allow(non_snake_case, non_camel_case_types)]
 
@@ -32,7 +33,8 @@ hook_table! { |call, api|
     // Device and host memory
     cuMemAlloc_v2 @ 3020 (out: Out, size: u64) => memory::alloc_plain(call, PlainMemory::Device, out, size);
     cuMemAllocPitch_v2 @ 3020 (out: Out, pitch: Out, width: u64, height: u64, element: u32)
-        => memory::alloc_pitched(call, out, pitch, width, height);
+        => memory::alloc_pitched(call, out, pitch, width, height),
+        Ask::AllocatePitched { out, pitch, width, height, element };
     cuMemFree_v2 @ 3020 (address: u64) => memory::free(call, Space::Linear, address),
         Ask::Free { address };
     cuMemAllocHost_v2 @ 3020 (out: Out, size: u64) => memory::alloc_plain(call, PlainMemory::Pinned(0), out, size);
@@ -68,13 +70,15 @@ hook_table! { |call, api|
 
     // Stream-ordered memory
     cuMemAllocAsync / cuMemAllocAsync_ptsz @ 11020 (out: Out, size: u64, stream: Handle)
-        => memory::alloc_async(call.on(stream), out, size, None);
+        => memory::alloc_async(call.on(stream), out, size, None),
+        Ask::AllocateInStream { out, size, pool: None, stream: api.stream(stream) };
     cuMemAllocFromPoolAsync / cuMemAllocFromPoolAsync_ptsz @ 11020 (out: Out, size: u64, pool: Handle, stream: Handle)
-        => memory::alloc_async(call.on(stream), out, size, Some(pool));
+        => memory::alloc_async(call.on(stream), out, size, Some(pool)),
+        Ask::AllocateInStream { out, size, pool: Some(pool), stream: api.stream(stream) };
     cuMemFreeAsync / cuMemFreeAsync_ptsz @ 11020 (address: u64, stream: Handle)
         => memory::free(call.on(stream), Space::Linear, address), Ask::FreeInStream { address, stream: api.stream(stream) };
     cuMemPoolTrimTo @ 11020 (pool: Handle, keep: u64) => memory::trim(call);
-    cuMemPoolDestroy @ 11020 (pool: Handle) => memory::destroy_pool(call, pool);
+    cuMemPoolDestroy @ 11020 (pool: Handle) => memory::destroy_pool(call, pool), Ask::DestroyPool { pool };
 
     // Memory of other processes and APIs
     cuIpcGetMemHandle @ 4010 (out: Arg<IpcHandle>, address: u64) => sharing::export(call, out, address),
@@ -91,15 +95,17 @@ hook_table! { |call, api|
 
     // Virtual memory
     cuMemCreate @ 10020 (out: Out, size: u64, properties: Arg<AllocationProperties>, flags: u64)
-        => virtual_memory::create(call, out, size, properties.get().location);
+        => virtual_memory::create(call, out, size, properties.get().location),
+        Ask::CreatePhysical { out, size, properties, flags };
     cuMemImportFromShareableHandle @ 10020 (out: Out, shared: Opaque, kind: u32)
         => memory::alloc(call, MemoryKind::ImportedHandle, out, 0);
     cuMemRetainAllocationHandle @ 11000 (out: Out, address: u64) => virtual_memory::retain(call, out),
-        Ask::RetainPhysical { address };
-    cuMemRelease @ 10020 (handle: u64) => memory::free(call, Space::Handle, handle);
+        Ask::RetainPhysical { out, address };
+    cuMemRelease @ 10020 (handle: u64) => memory::free(call, Space::Handle, handle), Ask::ReleasePhysical { handle };
     cuMemMap @ 10020 (address: u64, size: u64, offset: u64, handle: u64, flags: u64)
-        => call.run_and_record(Op::Map { address, size, handle });
-    cuMemUnmap @ 10020 (address: u64, size: u64) => call.run_release(Op::Unmap { address, size });
+        => call.run_and_record(Op::Map { address, size, handle }), Ask::Map { address, size, offset, handle };
+    cuMemUnmap @ 10020 (address: u64, size: u64) => call.run_release(Op::Unmap { address, size }),
+        Ask::Unmap { address, size };
 
     // Arrays
     cuArrayCreate_v2 @ 3020 (out: Out, shape: Arg<Array2d>) => arrays::create(call, out, shape.get().into(), 1);
@@ -117,6 +123,8 @@ hook_table! { |call, api|
     cuGraphAddNode @ 12020 (out: Out, graph: Handle, after: Opaque, count: usize, node: Arg<GraphNode>)
         => graphs::add_node(call, node);
     cuGraphAddNode_v2 @ 12030 (out: Out, graph: Handle, after: Opaque, edges: Opaque, count: usize, node: Arg<GraphNode>)
+        => graphs::add_node(call, node);
+    cuGraphAddNode_v3 @ 13040 (out: Out, graph: Handle, after: Opaque, edges: Opaque, count: usize, node: Arg<GraphNode>)
         => graphs::add_node(call, node);
     cuGraphInstantiate @ 10000 (out: Out, graph: Handle, failed: Opaque, log: Opaque, size: usize)
         => graphs::instantiate(call, out);
@@ -209,17 +217,24 @@ hook_table! { |call, api|
         => copies::batch(call.on(stream), from, to, sizes), Ask::Access(ByteRanges::Batch([from, to], sizes));
     cuMemcpy3DBatchAsync / cuMemcpy3DBatchAsync_ptsz @ 12080
         (count: usize, list: *const BatchCopy3d [count], failed: Opaque, flags: u64, stream: Handle)
-        => copies::solid_batch(call.on(stream), list), Ask::Access(ByteRanges::SolidBatch(list));
+        => copies::solid_batch(call.on(stream), list, CopyFlags::BATCH), Ask::Access(ByteRanges::SolidBatch(list));
     cuMemcpy3DBatchAsync_v2 / cuMemcpy3DBatchAsync_v2_ptsz @ 13000
         (count: usize, list: *const BatchCopy3d [count], flags: u64, stream: Handle)
-        => copies::solid_batch(call.on(stream), list), Ask::Access(ByteRanges::SolidBatch(list));
+        => copies::solid_batch(call.on(stream), list, CopyFlags::BATCH), Ask::Access(ByteRanges::SolidBatch(list));
+    cuMemcpyWithAttributesAsync / cuMemcpyWithAttributesAsync_ptsz @ 13020
+        (to: u64, from: u64, bytes: u64, attributes: Opaque, stream: Handle)
+        => copies::linear(call.on(stream), Any(from), Any(to), bytes, CopyFlags::ASYNC),
+        Ask::Access(ByteRanges::Linear([from, to], bytes));
+    cuMemcpy3DWithAttributesAsync / cuMemcpy3DWithAttributesAsync_ptsz @ 13020
+        (copy: *const BatchCopy3d [1], flags: u64, stream: Handle)
+        => copies::solid_batch(call.on(stream), copy, CopyFlags::NONE), Ask::Access(ByteRanges::SolidBatch(copy));
 
     // Synchronisation
-    cuCtxSynchronize @ 2000 () => call.run_and_record(Op::Sync { scope: SyncScope::Context });
-    cuCtxSynchronize_v2 @ 13000 (context: Handle) => contexts::synchronize(call, context);
+    cuCtxSynchronize @ 2000 () => call.run_and_record(Op::Sync { scope: SyncScope::Context }), Ask::Wait;
+    cuCtxSynchronize_v2 @ 13000 (context: Handle) => contexts::synchronize(call, context), Ask::Wait;
     cuStreamSynchronize / cuStreamSynchronize_ptsz @ 2000 (stream: Handle)
-        => call.on(stream).run_and_record(Op::Sync { scope: SyncScope::Stream });
-    cuEventSynchronize @ 2000 (event: Handle) => call.run_and_record(Op::Sync { scope: SyncScope::Event });
+        => call.on(stream).run_and_record(Op::Sync { scope: SyncScope::Stream }), Ask::Wait;
+    cuEventSynchronize @ 2000 (event: Handle) => call.run_and_record(Op::Sync { scope: SyncScope::Event }), Ask::Wait;
 
     // Contexts
     cuCtxCreate_v2 @ 3020 (out: Out, flags: u32, device: i32) => contexts::create(call, out, device);
@@ -245,12 +260,18 @@ hook_table! { |call, api|
     cuStreamDestroy @ 2000 (stream: Handle) => streams::destroy(call.on(stream));
     cuStreamDestroy_v2 @ 4000 (stream: Handle) => streams::destroy(call.on(stream));
     cuStreamBeginCapture / cuStreamBeginCapture_ptsz @ 10000 (stream: Handle)
-        => streams::begin_capture(call.on(stream)), Ask::BeginCapture;
+        => streams::begin_capture(call.on(stream));
     cuStreamBeginCapture_v2 / cuStreamBeginCapture_v2_ptsz @ 10010 (stream: Handle, mode: u32)
-        => streams::begin_capture(call.on(stream)), Ask::BeginCapture;
+        => streams::begin_capture(call.on(stream));
     cuStreamBeginCaptureToGraph / cuStreamBeginCaptureToGraph_ptsz @ 12030
         (stream: Handle, graph: Handle, after: Opaque, edges: Opaque, count: usize, mode: u32)
-        => streams::begin_capture(call.on(stream)), Ask::BeginCapture;
+        => streams::begin_capture(call.on(stream));
+    cuStreamBeginRecaptureToGraph / cuStreamBeginRecaptureToGraph_ptsz @ 13030
+        (stream: Handle, mode: u32, graph: Handle, callback: Opaque, data: Opaque) => streams::begin_capture(call.on(stream));
+    cuStreamBeginCaptureToCig / cuStreamBeginCaptureToCig_ptsz @ 13010 (stream: Handle, parameters: Opaque)
+        => streams::begin_capture(call.on(stream));
+    cuStreamEndCaptureToCig / cuStreamEndCaptureToCig_ptsz @ 13010 (stream: Handle)
+        => streams::end_capture(call.on(stream)), Ask::Unrepeatable;
     cuStreamEndCapture / cuStreamEndCapture_ptsz @ 10000 (stream: Handle, out: Out) => streams::end_capture(call.on(stream)),
         Ask::Unrepeatable;
 
@@ -315,8 +336,20 @@ hook_table! { |call, api|
         untraced => call(),
         // SAFETY: these are the call's own arguments.
         Ask::AttributeQuery { query: unsafe { AttributeQuery::new(count, attributes, results) }, address, single: false };
+    cuPointerSetAttribute @ 6000 (value: Arg<u32>, attribute: u32, address: u64) untraced => call(),
+        Ask::SetAttribute { value, attribute, address };
     cuStreamAttachMemAsync / cuStreamAttachMemAsync_ptsz @ 6000 (stream: Handle, address: u64, size: u64, flags: u32)
         untraced => call(), Ask::AttachToStream { address };
+    cuMemPoolCreate @ 11020 (out: Out, properties: Arg<PoolProperties>) untraced => call(),
+        Ask::CreatePool { out, properties };
+    cuMemSetAccess @ 10020 (address: u64, size: u64, grants: *const AccessGrant [count], count: usize)
+        untraced => call(), Ask::SetAccess { address, size, grants };
+    cuMemGetAllocationPropertiesFromHandle @ 10020 (out: Arg<AllocationProperties>, handle: Handle)
+        untraced => call(), Ask::DescribePhysical { out, handle };
+    cuMemExportToShareableHandle @ 10020 (out: Opaque, handle: Handle, kind: u32, flags: u64)
+        untraced => call(), Ask::ExportPhysical { handle };
+    cuMemGetHandleForAddressRange @ 11070 (out: Opaque, address: u64, size: u64, kind: u32, flags: u64)
+        untraced => call(), Ask::ExportRange { address, size };
     cuCtxEnablePeerAccess @ 4000 (owner: Handle, flags: u32) untraced => call(), Ask::PeerAccess { owner, allowed: true };
     cuCtxDisablePeerAccess @ 4000 (owner: Handle) untraced => call(), Ask::PeerAccess { owner, allowed: false };
     cuMemsetD8_v2 / cuMemsetD8_v2_ptds @ 3020 (to: u64, value: u8, count: u64)

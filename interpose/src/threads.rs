@@ -13,8 +13,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 /// A thread that holds one of these may take only those after it:
 ///
 /// 1. `Contexts::primary_change`
-/// 2. the pool's `upkeep`, `Arenas::adding`, `BlockMarks`, and then one pool's heap
-/// 3. any one of the rest, none of which is held while another is taken
+/// 2. spilling's `gate`, and then its `book`, which is let go before a call is passed on
+/// 3. the pool's `upkeep`, `Arenas::adding`, `BlockMarks`, and then one pool's heap
+/// 4. any one of the rest, none of which is held while another is taken
 ///
 /// A framework may hold its allocator's lock and the GIL around all of them, so we take neither.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -2,12 +2,12 @@
 
 use crate::{ALIGNMENT, MAX_SHARED};
 
-pub(crate) const CLASSES: usize = SizeClass::of(MAX_SHARED).index() + 1;
+pub(crate) const CLASSES: usize = SmallSizeClass::of(MAX_SHARED).index() + 1;
 
 #[derive(Clone, Copy)]
-pub(crate) struct SizeClass(u8);
+pub(crate) struct SmallSizeClass(u8);
 
-impl SizeClass {
+impl SmallSizeClass {
     /// The smallest class that holds `size`, which is from 1 to [`MAX_SHARED`].
     pub const fn of(size: u64) -> Self {
         let last_unit = (size - 1) / ALIGNMENT;
@@ -32,7 +32,7 @@ pub(crate) struct SmallBlock(pub u64);
 impl SmallBlock {
     pub const ADDRESS_BITS: u32 = 57;
 
-    pub fn new(address: u64, class: SizeClass, slot: u32) -> Self {
+    pub fn new(address: u64, class: SmallSizeClass, slot: u32) -> Self {
         Self(u64::from(class.0) << Self::ADDRESS_BITS | address | u64::from(slot))
     }
 
@@ -40,8 +40,8 @@ impl SmallBlock {
         self.0 & ((1 << Self::ADDRESS_BITS) - ALIGNMENT)
     }
 
-    pub fn class(self) -> SizeClass {
-        SizeClass((self.0 >> Self::ADDRESS_BITS) as u8)
+    pub fn class(self) -> SmallSizeClass {
+        SmallSizeClass((self.0 >> Self::ADDRESS_BITS) as u8)
     }
 
     pub fn slot(self) -> u32 {
@@ -56,9 +56,9 @@ mod tests {
     #[test]
     fn each_size_gets_the_tightest_class() {
         for size in (1..=MAX_SHARED).step_by(256).chain([MAX_SHARED]) {
-            let class = SizeClass::of(size);
+            let class = SmallSizeClass::of(size);
             assert!(class.size() >= size && class.size() < size + (size / 8).max(ALIGNMENT));
-            assert!(class.0 == 0 || SizeClass(class.0 - 1).size() < size);
+            assert!(class.0 == 0 || SmallSizeClass(class.0 - 1).size() < size);
         }
     }
 }

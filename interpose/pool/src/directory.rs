@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use crate::classes::{SizeClass, SmallBlock};
+use crate::classes::{SmallBlock, SmallSizeClass};
 use crate::{ALIGNMENT, MAX_SHARED, PAGE, PooledBlock};
 
 const LEVEL_BITS: u32 = 12;
@@ -56,8 +56,9 @@ impl LiveDirectory {
         }
         let word = self.leaf(address)?[index(address, 0)].swap(0, AcqRel);
         let size = u64::from(word >> SLOT_BITS);
-        (word != 0)
-            .then(|| (SmallBlock::new(address, SizeClass::of(size), word % (1 << SLOT_BITS)), size))
+        (word != 0).then(|| {
+            (SmallBlock::new(address, SmallSizeClass::of(size), word % (1 << SLOT_BITS)), size)
+        })
     }
 
     /// The live block that holds `address`, which lies in the page at `page`.

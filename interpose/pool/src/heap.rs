@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::classes::{SizeClass, SmallBlock};
+use crate::classes::{SmallBlock, SmallSizeClass};
 use crate::deferred::{DeferredFrees, FreedBlock};
 use crate::directory::LiveDirectory;
 use crate::mapped::{MAX_MAPPED, MappedRuns};
@@ -92,7 +92,7 @@ impl<U: Upstream> Heap<U> {
         grown.inspect(|_| self.misses += 1)
     }
 
-    pub fn take_chunk(&mut self, class: SizeClass) -> Option<SmallBlock> {
+    pub fn take_chunk(&mut self, class: SmallSizeClass) -> Option<SmallBlock> {
         self.start();
         let cut = |heap: &mut Self, page| {
             if !LiveDirectory::can_hold(page) {

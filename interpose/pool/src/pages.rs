@@ -2,7 +2,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::classes::{CLASSES, SizeClass, SmallBlock};
+use crate::classes::{CLASSES, SmallBlock, SmallSizeClass};
 use crate::runs::{FreeRuns, MAX_UNITS};
 use crate::{MAX_SHARED, PAGE};
 
@@ -37,7 +37,7 @@ impl Default for SharedPages {
 }
 
 /// The length of a slab of this class, and the bits of all its slots.
-fn slab_shape(class: SizeClass) -> (u64, u64) {
+fn slab_shape(class: SmallSizeClass) -> (u64, u64) {
     let slots = (SLAB_BYTES / class.size()).min(64);
     ((slots * class.size()).next_multiple_of(RUN_UNIT), u64::MAX >> (64 - slots))
 }
@@ -53,7 +53,7 @@ impl SharedPages {
     }
 
     /// `None` if another page is needed.
-    pub fn take(&mut self, class: SizeClass) -> Option<SmallBlock> {
+    pub fn take(&mut self, class: SmallSizeClass) -> Option<SmallBlock> {
         if class.size() > MAX_SLAB_BLOCK {
             return Some(SmallBlock::new(self.runs.take(class.size())?, class, 0));
         }

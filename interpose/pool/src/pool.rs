@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::MAX_SHARED;
-use crate::classes::SizeClass;
+use crate::classes::SmallSizeClass;
 use crate::deferred::FreedBlock;
 use crate::directory::LiveDirectory;
 use crate::heap::Heap;
@@ -121,7 +121,7 @@ impl<U: Upstream> Pool<U> {
         if size > MAX_SHARED {
             return self.serve(size, |heap| heap.take_own(size, true));
         }
-        let class = (size > 0).then(|| SizeClass::of(size))?;
+        let class = (size > 0).then(|| SmallSizeClass::of(size))?;
         let cache = self.caches.mine();
         let kept = cache.take(class).inspect(|_| self.count(&cache.allocations));
         let chunk = kept.or_else(|| self.serve(size, |heap| heap.take_chunk(class)))?;

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::classes::{CLASSES, SizeClass, SmallBlock};
+use crate::classes::{CLASSES, SmallBlock, SmallSizeClass};
 
 /// Threads beyond this many share caches, which is slower but as correct.
 const CACHES: usize = 32;
@@ -60,7 +60,7 @@ impl ThreadCache {
         })
     }
 
-    pub fn take(&self, class: SizeClass) -> Option<SmallBlock> {
+    pub fn take(&self, class: SmallSizeClass) -> Option<SmallBlock> {
         self.ready[class.index()].drain().next()
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use crate::classes::SizeClass;
+use crate::classes::SmallSizeClass;
 use crate::upstream::{MeteredUpstream, Upstream};
 use crate::{MAX_SHARED, PAGE};
 
@@ -14,7 +14,7 @@ const HEADROOM: u64 = 256 << 20;
 /// The size to ask the driver for. Above 1 MiB the driver rounds likewise, so a reused block wastes nothing.
 pub(crate) fn rounded(size: u64) -> Option<u64> {
     if size <= MAX_SHARED {
-        Some(SizeClass::of(size).size())
+        Some(SmallSizeClass::of(size).size())
     } else {
         size.checked_next_multiple_of(PAGE)
     }

@@ -4,7 +4,8 @@ use super::arrays;
 use crate::abi::{BatchCopy3d, BatchOperand, Copy2d, Copy3d, CopyOperand, Handle, Side3d, Status};
 use crate::arguments::ArgList;
 use crate::call::Call;
-use crate::driver;
+use crate::driver::{self, Residence};
+use crate::layers;
 use gpumemtrace_capture::{CopyFlags, Op, Side};
 
 /// One end of a copy, as the call gave it.
@@ -46,10 +47,10 @@ pub fn solid(call: &mut Call, copy: Copy3d, flags: CopyFlags) -> Status {
 
 pub fn batch(call: &mut Call, from: ArgList<u64>, to: ArgList<u64>, sizes: ArgList<u64>) -> Status {
     let ends = from.iter().zip(to.iter()).map(|(from, to)| [from, to].map(CopyEnd::Any));
-    record_batch(call, ends.zip(sizes.iter()))
+    record_batch(call, ends.zip(sizes.iter()), CopyFlags::BATCH)
 }
 
-pub fn solid_batch(call: &mut Call, list: ArgList<BatchCopy3d>) -> Status {
+pub fn solid_batch(call: &mut Call, list: ArgList<BatchCopy3d>, flags: CopyFlags) -> Status {
     const ARRAY: u32 = 2;
     let end = |operand: BatchOperand| match operand.kind {
         ARRAY => CopyEnd::Array(operand.pointer_or_array),
@@ -65,12 +66,16 @@ pub fn solid_batch(call: &mut Call, list: ArgList<BatchCopy3d>) -> Status {
             volume(copy.extent).saturating_mul(element_bits) / 8,
         )
     });
-    record_batch(call, members)
+    record_batch(call, members, flags)
 }
 
 /// The members of a batch can go different ways, so each is an event. A batch that fails is one.
-fn record_batch(call: &mut Call, members: impl Iterator<Item = ([CopyEnd; 2], u64)>) -> Status {
-    let flags = CopyFlags::ASYNC | CopyFlags::BATCH;
+fn record_batch(
+    call: &mut Call,
+    members: impl Iterator<Item = ([CopyEnd; 2], u64)>,
+    flags: CopyFlags,
+) -> Status {
+    let flags = flags | CopyFlags::ASYNC;
     call.run();
     if !call.succeeded() {
         return record(call, [(CopyEnd::Any(0), 0); 2], 0, flags);
@@ -120,10 +125,11 @@ fn place(call: &mut Call, end: CopyEnd) -> (Side, u8, u64) {
             (Side::Device, contexts.by_handle(context).map_or(here, |peer| peer.device), address)
         }
         CopyEnd::Device(address) => {
-            let device = contexts.spans_several_devices().then(|| driver::device_of(address)?);
+            let device =
+                contexts.spans_several_devices().then(|| layers::residence(address)?.device());
             (Side::Device, device.flatten().unwrap_or(here), address)
         }
-        CopyEnd::Any(address) => match driver::device_of(address) {
+        CopyEnd::Any(address) => match layers::residence(address).map(Residence::device) {
             Some(Some(device)) => (Side::Device, device, address),
             Some(None) => (Side::Host, here, address),
             None => (Side::Unknown, here, address),

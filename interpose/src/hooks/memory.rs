@@ -1,10 +1,11 @@
 //! Allocations and frees of device, host and stream-ordered memory.
 
 use crate::abi::{Handle, PlainMemory, Status};
+use crate::allocators;
 use crate::arguments::Arg;
 use crate::call::Call;
-use crate::layers::DriverRequest;
-use crate::{allocators, driver};
+use crate::driver::{self, Residence};
+use crate::layers::{self, DriverRequest};
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space, StackId};
 
 /// The same bit for `cuMemHostAlloc` and `cuMemHostRegister`.
@@ -52,11 +53,11 @@ pub fn alloc_async(call: &mut Call, out: Arg<u64>, size: u64, pool: Option<Handl
     let mut kind = if call.is_captured() { MemoryKind::Graph } else { MemoryKind::StreamOrdered };
     run_alloc(call);
     if call.succeeded() && size > 0 && call.session.trace.is_some() {
-        // A pool can belong to another device, or to the host.
-        match pool.filter(|_| kind != MemoryKind::Graph).and_then(|_| driver::device_of(out.get()))
-        {
-            Some(Some(device)) => call.set_device(device),
-            Some(None) => kind = MemoryKind::Pinned,
+        // A pool can belong to another device or to the host, and even the device's own can be managed.
+        match (kind != MemoryKind::Graph).then(|| layers::residence(out.get())).flatten() {
+            Some(Residence::Device(device)) => call.set_device(device),
+            Some(Residence::Managed(_)) => kind = MemoryKind::Managed,
+            Some(Residence::Host) => kind = MemoryKind::Pinned,
             None => {}
         }
         let device = call.context().device;

@@ -1,8 +1,10 @@
 //! What a call asks of the driver, as far as any layer cares.
 
 use super::ByteRanges;
-use crate::abi::{Handle, IpcHandle, PlainMemory};
-use crate::arguments::{Arg, AttributeQuery};
+use crate::abi::{
+    AccessGrant, AllocationProperties, Handle, IpcHandle, PlainMemory, PoolProperties,
+};
+use crate::arguments::{Arg, ArgList, AttributeQuery};
 use crate::session::LiveContext;
 
 /// A stream is numbered as in a trace, whichever ABI variant was called.
@@ -13,6 +15,65 @@ pub enum DriverRequest<'a> {
         out: Arg<u64>,
         size: u64,
     },
+    AllocatePitched {
+        out: Arg<u64>,
+        pitch: Arg<u64>,
+        width: u64,
+        height: u64,
+        element: u32,
+    },
+    /// `pool` is `None` for the device's current pool.
+    AllocateInStream {
+        out: Arg<u64>,
+        size: u64,
+        pool: Option<Handle>,
+        stream: Handle,
+    },
+    CreatePool {
+        out: Arg<Handle>,
+        properties: Arg<PoolProperties>,
+    },
+    DestroyPool {
+        pool: Handle,
+    },
+    CreatePhysical {
+        out: Arg<Handle>,
+        size: u64,
+        properties: Arg<AllocationProperties>,
+        flags: u64,
+    },
+    ReleasePhysical {
+        handle: Handle,
+    },
+    DescribePhysical {
+        out: Arg<AllocationProperties>,
+        handle: Handle,
+    },
+    ExportPhysical {
+        handle: Handle,
+    },
+    Map {
+        address: u64,
+        size: u64,
+        offset: u64,
+        handle: Handle,
+    },
+    Unmap {
+        address: u64,
+        size: u64,
+    },
+    SetAccess {
+        address: u64,
+        size: u64,
+        grants: ArgList<AccessGrant>,
+    },
+    /// Offers a range to another device, such as a network card.
+    ExportRange {
+        address: u64,
+        size: u64,
+    },
+    /// A synchronisation.
+    Wait,
     Free {
         address: u64,
     },
@@ -24,11 +85,17 @@ pub enum DriverRequest<'a> {
         stream: Handle,
     },
     RetainPhysical {
+        out: Arg<Handle>,
         address: u64,
     },
     /// A copy or a fill.
     Access(ByteRanges),
     Advise {
+        address: u64,
+    },
+    SetAttribute {
+        value: Arg<u32>,
+        attribute: u32,
         address: u64,
     },
     AttachToStream {
@@ -65,8 +132,6 @@ pub enum DriverRequest<'a> {
     CloseShared {
         address: u64,
     },
-    /// The session knows of the capture already.
-    BeginCapture,
     /// A call that takes effect even when it fails, and so cannot be tried again.
     Unrepeatable,
     /// May end a context. After a success, `ended` says which it did.

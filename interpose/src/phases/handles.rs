@@ -8,14 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 const BUCKETS: usize = 1024;
 const MAX_ENTRIES: usize = 100_000;
 
-struct EntryPoint {
+struct NvtxEntryPoint {
     handle: u64,
     text: String,
-    next: OnceBox<EntryPoint>,
+    next: OnceBox<NvtxEntryPoint>,
 }
 
 pub struct Handles {
-    buckets: [OnceBox<EntryPoint>; BUCKETS],
+    buckets: [OnceBox<NvtxEntryPoint>; BUCKETS],
     len: AtomicUsize,
 }
 
@@ -28,7 +28,8 @@ impl Handles {
         if self.get(handle).is_some() || self.len.fetch_add(1, Relaxed) >= MAX_ENTRIES {
             return;
         }
-        let new = || Box::new(EntryPoint { handle, text: text.to_owned(), next: OnceBox::new() });
+        let new =
+            || Box::new(NvtxEntryPoint { handle, text: text.to_owned(), next: OnceBox::new() });
         let mut entry = self.bucket(handle).get_or_init(new);
         while entry.handle != handle {
             entry = entry.next.get_or_init(new);
@@ -41,7 +42,7 @@ impl Handles {
         entries.find(|entry| entry.handle == handle).map(|entry| entry.text.as_str())
     }
 
-    fn bucket(&self, handle: u64) -> &OnceBox<EntryPoint> {
+    fn bucket(&self, handle: u64) -> &OnceBox<NvtxEntryPoint> {
         &self.buckets[hash(handle) as usize % BUCKETS]
     }
 }

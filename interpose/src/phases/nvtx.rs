@@ -37,7 +37,7 @@ const MUTED_DOMAINS: [&str; 8] =
 const XLA_DOMAIN: &str = "tsl";
 
 #[derive(Clone, Copy, PartialEq)]
-enum Action {
+enum NvtxAction {
     Mark,
     Start,
     End,
@@ -56,10 +56,10 @@ enum Text {
     Attributes,
 }
 
-struct Slot {
+struct NvtxSlot {
     module: c_uint,
     index: usize,
-    action: Action,
+    action: NvtxAction,
     text: Text,
     hook: Function,
     other_tool: Cached,
@@ -72,12 +72,12 @@ macro_rules! slots {
             // SAFETY: NVTX passes the arguments of the function in this slot.
             slot.map_or(0, |slot| unsafe { slot.call(first, second) })
         }
-        let (action, text) = (Action::$action, Text::$text);
-        Slot { module: $module, index: $index, action, text, hook, other_tool: Cached::new() }
+        let (action, text) = (NvtxAction::$action, Text::$text);
+        NvtxSlot { module: $module, index: $index, action, text, hook, other_tool: Cached::new() }
     },)*]};
 }
 
-static SLOTS: [Slot; 20] = slots![
+static SLOTS: [NvtxSlot; 20] = slots![
     CORE 1 Mark Attributes,
     CORE 2 Mark Narrow,
     CORE 3 Mark Wide,
@@ -126,7 +126,7 @@ pub unsafe fn attach(tables: TableSource, other_tool: Option<Initializer>) -> c_
     1
 }
 
-impl Slot {
+impl NvtxSlot {
     unsafe fn place(&self, tables: TableSource) -> Option<*mut Address> {
         let (mut places, mut count) = (std::ptr::null(), 0);
         // SAFETY: the table is NVTX's, and has at least `count` places.
@@ -143,26 +143,26 @@ impl Slot {
         let theirs = unsafe {
             transmute::<Address, Option<Function>>(self.other_tool.get()).map(|f| f(first, second))
         };
-        let has_domain = self.module == DOMAINS && self.action != Action::CreateDomain;
+        let has_domain = self.module == DOMAINS && self.action != NvtxAction::CreateDomain;
         let (domain, argument) = if has_domain { (first, second) } else { (0, first) };
         let is_muted = domain != 0 && MUTED.get(domain).is_some();
         // SAFETY: the slot says what kind of text the argument is.
         let text = || unsafe { self.text.read(argument) };
         let result = theirs.unwrap_or_else(|| match self.action {
-            Action::Start => super::new_id(),
-            Action::CreateDomain if text().eq_ignore_ascii_case(XLA_DOMAIN) => 0,
-            Action::CreateDomain | Action::RegisterString => handles::hash(text()) | 1,
+            NvtxAction::Start => super::new_id(),
+            NvtxAction::CreateDomain if text().eq_ignore_ascii_case(XLA_DOMAIN) => 0,
+            NvtxAction::CreateDomain | NvtxAction::RegisterString => handles::hash(text()) | 1,
             _ => NO_DEPTH,
         });
         match self.action {
             _ if is_muted => {}
-            Action::Mark => super::mark(&text()),
-            Action::Start => super::begin(PhaseKey::Range(result), &text()),
-            Action::End => super::end(PhaseKey::Range(argument)),
-            Action::Push => super::begin(PhaseKey::Stack(domain), &text()),
-            Action::Pop => super::end(PhaseKey::Stack(domain)),
-            Action::RegisterString => STRINGS.insert(result, &text()),
-            Action::CreateDomain => {
+            NvtxAction::Mark => super::mark(&text()),
+            NvtxAction::Start => super::begin(PhaseKey::Range(result), &text()),
+            NvtxAction::End => super::end(PhaseKey::Range(argument)),
+            NvtxAction::Push => super::begin(PhaseKey::Stack(domain), &text()),
+            NvtxAction::Pop => super::end(PhaseKey::Stack(domain)),
+            NvtxAction::RegisterString => STRINGS.insert(result, &text()),
+            NvtxAction::CreateDomain => {
                 let name = text().to_ascii_lowercase();
                 if MUTED_DOMAINS.iter().any(|muted| name.starts_with(muted)) {
                     MUTED.insert(result, &name);

@@ -1,7 +1,6 @@
 //! Frees of pooled blocks.
 
 use super::arena::Arena;
-use super::waiting::free_decoy;
 use super::{PoolCall, Pooling, calls};
 use crate::abi::{Handle, INVALID_VALUE, NOT_SUPPORTED, PlainMemory, SUCCESS, Status};
 use crate::{driver, session};
@@ -74,7 +73,7 @@ impl Pooling {
             return Ok(Disposal::Defer);
         }
         let waited = tracked.then(|| self.wait_for_users(arena.owner)).flatten();
-        match waited.unwrap_or_else(|| free_decoy(arena.owner)) {
+        match waited.unwrap_or_else(|| calls::free_decoy(arena.owner.handle())) {
             SUCCESS if waited.is_some() => Ok(Disposal::Reuse),
             SUCCESS => Ok(Disposal::Defer),
             failure => Err(failure),

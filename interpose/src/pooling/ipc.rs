@@ -7,7 +7,7 @@
 use super::{PoolCall, calls};
 use crate::abi::{INVALID_VALUE, IpcHandle, NOT_SUPPORTED, SUCCESS, Status};
 use crate::arguments::Arg;
-use crate::layers::{Beneath, DriverRequest, Layer, LayerStack};
+use crate::layers::{Beneath, DriverRequest, LayerStack, ReroutingLayer};
 use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -81,7 +81,7 @@ pub const TOKEN_READER: LayerStack = &[&TokenReader];
 
 struct TokenReader;
 
-impl Layer for TokenReader {
+impl ReroutingLayer for TokenReader {
     fn serve(&'static self, request: &DriverRequest, beneath: &mut Beneath) -> Status {
         let served = match *request {
             DriverRequest::OpenShared { out, handle, flags } => open(out, handle, flags),

@@ -1,9 +1,9 @@
 //! What the program has done to a live block that its next owner must not inherit.
 
-use super::PoolCall;
-use crate::abi::{SUCCESS, Status};
+use super::{PoolCall, calls};
+use crate::abi::{INVALID_VALUE, SUCCESS, Status};
 use crate::threads::lock;
-use gpumemtrace_pool::PooledBlock;
+use gpumemtrace_pool::{MAX_SHARED, PooledBlock};
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -14,7 +14,9 @@ pub struct BlockMark {
     /// Tells this block from every other, earlier ones at its address too.
     pub serial: u64,
     pub advised: bool,
-    /// No call can undo it: the block was exported, or attached to a stream.
+    /// The program has asked that copies and fills of it always wait.
+    pub synchronous: bool,
+    /// No call can undo it: the block was exported, attached to a stream or made synchronous.
     pub spoilt: bool,
 }
 
@@ -32,6 +34,7 @@ impl BlockMarks {
         let fresh = || BlockMark {
             serial: self.serials.fetch_add(1, Relaxed),
             advised: false,
+            synchronous: false,
             spoilt: false,
         };
         let mark = marks.entry(block.address).or_insert_with(fresh);
@@ -57,6 +60,30 @@ pub fn advise(call: &mut PoolCall, address: u64) -> Status {
 
 pub fn spoil(call: &mut PoolCall, address: u64) -> Status {
     forward_and_mark(call, address, |mark| mark.spoilt = true)
+}
+
+/// The driver keeps this attribute for a whole allocation, and for mapped pages not at all. So it is
+/// set there for good, which only makes a neighbour's copies wait, and each block's answer is ours.
+pub fn make_synchronous(call: &mut PoolCall, address: u64, on: bool) -> Status {
+    let pooling = call.pooling;
+    let Some((arena, block)) = pooling.arenas.lookup(address) else { return call.forward() };
+    let Some(block) = block else { return INVALID_VALUE };
+    let status = match block {
+        PooledBlock { whole: true, .. } => call.forward(),
+        _ if !on => SUCCESS,
+        PooledBlock { size: ..=MAX_SHARED, .. } => call.forward(),
+        _ => calls::in_context(arena.owner.handle(), calls::make_context_synchronous)
+            .unwrap_or(INVALID_VALUE),
+    };
+    if status == SUCCESS {
+        pooling
+            .marks
+            .update(block, |mark| (mark.synchronous, mark.spoilt) = (on, mark.spoilt || on));
+        if on && !block.whole {
+            pooling.share_all("a block was prepared for another device (SYNC_MEMOPS)");
+        }
+    }
+    status
 }
 
 fn forward_and_mark(call: &mut PoolCall, address: u64, change: fn(&mut BlockMark)) -> Status {

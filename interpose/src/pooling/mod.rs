@@ -2,7 +2,6 @@
 
 mod allocate;
 mod arena;
-mod calls;
 mod free;
 mod ipc;
 mod marks;
@@ -17,47 +16,36 @@ mod waiting;
 
 pub use ipc::TOKEN_READER;
 
-use crate::abi::{INVALID_VALUE, OUT_OF_MEMORY, Status};
-use crate::layers::{Beneath, ByteRanges, DriverRequest, Layer};
+use crate::abi::{INVALID_VALUE, OUT_OF_MEMORY, PlainMemory, Status};
+use crate::arguments::AttributeOut;
+use crate::layers::{Beneath, ByteRanges, DriverRequest, Peers, ReroutingLayer, calls};
 use crate::session::Session;
-use arena::Arenas;
+use arena::{Arena, Arenas};
 use options::PoolOptions;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicBool;
 
 pub struct Pooling {
     session: &'static Session,
     options: PoolOptions,
     arenas: Arenas,
     marks: marks::BlockMarks,
-    peers: peers::Peers,
+    peers: Peers,
     transports: transports::Transports,
-    /// Calls of ours under way that would break a stream capture.
-    fragile_calls: AtomicU32,
     /// Held while idle memory goes back, and while a context may be ending.
     upkeep: Mutex<()>,
     exiting: AtomicBool,
 }
 
 /// The pool, if it is switched on.
-pub fn start(session: &'static Session) -> Option<&'static dyn Layer> {
+pub fn start(session: &'static Session) -> Option<&'static dyn ReroutingLayer> {
     let options = PoolOptions::from_environment(session.trace.is_some())?;
-    let (arenas, marks, peers, transports, fragile_calls, upkeep, exiting) = Default::default();
-    let pooling = Pooling {
-        session,
-        options,
-        arenas,
-        marks,
-        peers,
-        transports,
-        fragile_calls,
-        upkeep,
-        exiting,
-    };
+    let (arenas, marks, peers, transports, upkeep, exiting) = Default::default();
+    let pooling = Pooling { session, options, arenas, marks, peers, transports, upkeep, exiting };
     Some(Box::leak(Box::new(pooling)))
 }
 
-impl Layer for Pooling {
+impl ReroutingLayer for Pooling {
     fn serve(&'static self, request: &DriverRequest, beneath: &mut Beneath) -> Status {
         use DriverRequest::*;
         let call = &mut PoolCall { pooling: self, request, beneath };
@@ -66,9 +54,14 @@ impl Layer for Pooling {
             Free { address } => free::device(call, address),
             FreePinned { address } => free::pinned(call, address),
             FreeInStream { address, stream } => free::in_stream_order(call, address, stream),
-            RetainPhysical { address } => call.refuse_if_pooled(address),
+            RetainPhysical { address, .. } => call.refuse_if_pooled(address),
             Access(ranges) if self.overruns_block(ranges) => INVALID_VALUE,
             Advise { address } => marks::advise(call, address),
+            SetAttribute { value, attribute: AttributeOut::SYNC_MEMOPS, address }
+                if !value.is_null() =>
+            {
+                marks::make_synchronous(call, address, value.get() != 0)
+            }
             AttachToStream { address } => marks::spoil(call, address),
             FreeMemoryQuery { free } => queries::memory_info(call, free),
             RangeQuery { start, size, address } => {
@@ -79,14 +72,21 @@ impl Layer for Pooling {
             }
             PeerAccess { owner, allowed } => peers::change(call, owner, allowed),
             Export { out, address } => ipc::export(call, out, address),
-            BeginCapture => {
-                self.make_way_for_capture();
-                call.forward()
-            }
             Unrepeatable => call.forward_once(),
             EndContext { ended } => upkeep::end_context(call, ended),
             _ => call.forward(),
         }
+    }
+
+    fn idle_bytes(&self, device: u8) -> u64 {
+        let on_device = |arena: &&Arena| {
+            (arena.owner.memory, arena.owner.device) == (PlainMemory::Device, device)
+        };
+        self.arenas.live().filter(on_device).map(|arena| arena.pool.releasable()).sum()
+    }
+
+    fn release_idle(&self) {
+        self.release_all();
     }
 
     fn before_exit(&self) {

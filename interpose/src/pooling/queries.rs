@@ -2,9 +2,10 @@
 
 use super::arena::Arena;
 use super::{PoolCall, Pooling};
-use crate::abi::{INVALID_VALUE, NOT_FOUND, PlainMemory, SUCCESS, Status};
+use crate::abi::{NOT_FOUND, SUCCESS, Status};
 use crate::arguments::{Arg, AttributeOut, AttributeQuery};
 use crate::driver;
+use crate::layers::ReroutingLayer;
 use gpumemtrace_pool::{MAX_SHARED, PAGE, PooledBlock};
 
 /// Far above any that the driver gives out.
@@ -13,12 +14,7 @@ const FIRST_BUFFER_ID: u64 = 1 << 48;
 pub fn memory_info(call: &mut PoolCall, free: Arg<u64>) -> Status {
     let status = call.forward();
     if let Some(device) = driver::current_device().filter(|_| status == SUCCESS) {
-        let on_device = |arena: &&Arena| {
-            (arena.owner.memory, arena.owner.device) == (PlainMemory::Device, device)
-        };
-        let idle: u64 =
-            call.pooling.arenas.live().filter(on_device).map(|arena| arena.pool.releasable()).sum();
-        free.set(free.get() + idle);
+        free.set(free.get() + call.pooling.idle_bytes(device));
     }
     status
 }
@@ -42,8 +38,7 @@ pub fn attributes(
     single: bool,
 ) -> Status {
     let pooling = call.pooling;
-    let unknown =
-        || if single { INVALID_VALUE } else { query.answer_as_unknown().unwrap_or(NOT_FOUND) };
+    let unknown = || query.answer_as_unknown(single);
     answer(call, address, unknown, |arena, block| {
         query.iter().for_each(|result| correct(pooling, arena, block, result));
     })
@@ -73,6 +68,9 @@ fn correct(pooling: &Pooling, arena: &Arena, block: PooledBlock, result: Attribu
     let is_mapped = !block.whole && block.size > MAX_SHARED;
     result.set(match result.attribute {
         AttributeOut::BUFFER_ID => FIRST_BUFFER_ID + pooling.marks.update(block, |_| ()).serial,
+        AttributeOut::SYNC_MEMOPS if !block.whole => {
+            pooling.marks.update(block, |_| ()).synchronous.into()
+        }
         AttributeOut::RANGE_START => block.address,
         AttributeOut::RANGE_SIZE => block.size,
         AttributeOut::CONTEXT if is_mapped => arena.owner.handle(),

@@ -1,10 +1,9 @@
 //! The real driver as a pool's upstream. What it gives and takes back of device memory goes into the trace.
 
 use super::arena::ArenaOwner;
-use super::calls::{self, PageProperties};
 use super::waiting::Fences;
-use super::{Pooling, numa};
-use crate::abi::{PlainMemory, SUCCESS};
+use super::{Pooling, calls, numa};
+use crate::abi::{AccessGrant, AllocationProperties, MemoryLocation, PlainMemory, SUCCESS};
 use crate::driver;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, Op, Space};
 use gpumemtrace_pool::{PAGE, Upstream};
@@ -16,7 +15,7 @@ const ADDRESS_FACTOR: u64 = 4;
 pub struct DriverUpstream {
     pooling: &'static Pooling,
     owner: &'static ArenaOwner,
-    pages: Option<PageProperties>,
+    pages: Option<AllocationProperties>,
     numa_node: Option<u32>,
     pub fences: Fences,
 }
@@ -75,7 +74,11 @@ impl Upstream for DriverUpstream {
     }
 
     fn reserve(&mut self) -> Option<Range<u64>> {
-        self.pages = PageProperties::of(self.owner.device);
+        const RDMA_WITH_VIRTUAL_MEMORY: i32 = 110;
+        let mut pages = AllocationProperties::pinned(MemoryLocation::on_device(self.owner.device));
+        pages.rdma =
+            (calls::device_attribute(RDMA_WITH_VIRTUAL_MEMORY, self.owner.device) > Some(0)).into();
+        self.pages = Some(pages).filter(calls::has_pages);
         let size = (driver::describe_device(self.owner.device).total_bytes * ADDRESS_FACTOR)
             .next_power_of_two();
         let reserved = self.pages.as_ref().and_then(|_| calls::reserve(size));
@@ -92,27 +95,29 @@ impl Upstream for DriverUpstream {
     }
 
     fn create_page(&mut self) -> Option<u64> {
-        calls::create_page(self.pages.as_ref()?)
+        calls::create_physical(PAGE, self.pages.as_ref()?)
     }
 
     fn destroy_page(&mut self, page: u64) {
-        calls::destroy_page(page);
+        calls::release_physical(page);
     }
 
     fn map(&mut self, address: u64, page: u64) -> Option<()> {
-        calls::map(address, page).inspect(|()| self.record_slab(address, PAGE))
+        (calls::map(address, PAGE, 0, page) == SUCCESS).then(|| self.record_slab(address, PAGE))
     }
 
     fn unmap(&mut self, address: u64) {
         self.record_release(address);
-        calls::unmap(address);
+        calls::unmap(address, PAGE);
     }
 
     fn grant(&mut self, addresses: Range<u64>) -> Option<()> {
         let peers = self.pooling.peers.of(self.owner.handle());
         let mut devices = peers.iter().map(|peer| peer.device).chain([self.owner.device]);
         devices
-            .all(|device| calls::set_access(addresses.clone(), device, true) == SUCCESS)
+            .all(|device| {
+                calls::set_access(addresses.clone(), device, AccessGrant::READ_WRITE) == SUCCESS
+            })
             .then_some(())
     }
 

@@ -50,7 +50,7 @@ impl Pooling {
                 return;
             }
             for Arena { pool, .. } in self.arenas.live() {
-                self.unless_capturing(|| {
+                self.session.captures.unless_open(|| {
                     let may_free = pool.releasable() > 0
                         && pool.with_upstream(|source, _| source.fences.device_keeps_up());
                     pool.release_aged(

@@ -4,31 +4,8 @@ use super::arena::ArenaOwner;
 use super::{Pooling, calls};
 use crate::abi::{Handle, INVALID_CONTEXT, NOT_READY, PlainMemory, SUCCESS, Status};
 use crate::driver;
-use gpumemtrace_pool::ALIGNMENT;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
-
-/// The driver judges a call as it begins, so a new capture need only let the calls under way get that far.
-const LONGEST_CAPTURE_DELAY: Duration = Duration::from_millis(50);
 
 impl Pooling {
-    /// Runs calls that an open capture would not survive, unless one is open.
-    #[inline]
-    pub(super) fn unless_capturing<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        self.fragile_calls.fetch_add(1, SeqCst);
-        let result = (!self.session.captures.any()).then(work);
-        self.fragile_calls.fetch_sub(1, SeqCst);
-        result
-    }
-
-    /// For a thread that has announced a capture, and is about to begin it.
-    pub(super) fn make_way_for_capture(&self) {
-        let since = Instant::now();
-        while self.fragile_calls.load(SeqCst) > 0 && since.elapsed() < LONGEST_CAPTURE_DELAY {
-            std::thread::sleep(Duration::from_micros(20));
-        }
-    }
-
     /// The other contexts whose work can reach the owner's memory.
     fn other_users(&self, owner: &ArenaOwner) -> Vec<Handle> {
         match owner.memory {
@@ -42,7 +19,7 @@ impl Pooling {
     /// Waits as the driver's free does. `None` if a capture is open.
     #[inline]
     pub(super) fn wait_for_users(&self, owner: &ArenaOwner) -> Option<Status> {
-        self.unless_capturing(|| {
+        self.session.captures.unless_open(|| {
             for context in self.other_users(owner) {
                 calls::in_context(context, calls::synchronize);
             }
@@ -51,20 +28,6 @@ impl Pooling {
             calls::in_context(owner.handle(), calls::synchronize).unwrap_or_else(unreachable)
         })
     }
-}
-
-/// Has the driver free a block that is made for the purpose. Under an open capture only a real free waits, and only
-/// the driver knows whether this thread may free at all.
-pub fn free_decoy(owner: &ArenaOwner) -> Status {
-    let status = calls::in_context(owner.handle(), || {
-        let decoy = calls::relaxed(|| calls::allocate(ALIGNMENT))?;
-        let status = calls::free(decoy);
-        if status != SUCCESS {
-            calls::relaxed(|| calls::free(decoy));
-        }
-        Some(status)
-    });
-    status.flatten().unwrap_or(SUCCESS)
 }
 
 struct FenceEvent {
@@ -99,7 +62,9 @@ impl Fences {
         let mut users =
             self.pooling.other_users(self.owner).into_iter().chain([self.owner.handle()]);
         self.pooling
-            .unless_capturing(|| users.try_for_each(|context| self.record_in(context)))??;
+            .session
+            .captures
+            .unless_open(|| users.try_for_each(|context| self.record_in(context)))??;
         Some(self.last)
     }
 
@@ -125,7 +90,7 @@ impl Fences {
             let done = calls::event_status(event.handle, wait) != NOT_READY;
             done.then(|| event.fence = 0)
         };
-        self.pooling.unless_capturing(|| events.try_for_each(check)).flatten().is_some()
+        self.pooling.session.captures.unless_open(|| events.try_for_each(check)).flatten().is_some()
     }
 
     /// Whether the work that was queued at an earlier look is done. The driver's free waits for the device, so the

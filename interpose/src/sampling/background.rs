@@ -94,9 +94,9 @@ impl Sampler {
         for device in devices {
             // The list of processes costs more, so it is read only when the card's figure moves.
             let known =
-                self.with_card(device, |card, _| Some((card.gpu?, card.last.free))).flatten();
+                self.with_card(device, |card, _| Some((card.gpu?, card.last.memory))).flatten();
             let moved =
-                known.is_some_and(|(gpu, last)| gpu.memory().is_some_and(|(free, _)| free != last));
+                known.is_some_and(|(gpu, last)| gpu.memory().is_some_and(|now| Some(now) != last));
             if let Some(reading) = moved.then(|| self.read(device)).flatten() {
                 self.with_card(device, |card, own| card.record(reading, own, trace));
             }

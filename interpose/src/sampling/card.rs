@@ -7,15 +7,15 @@ use gpumemtrace_capture::{Op, Whose};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct CardReading {
-    pub free: u64,
-    pub total: u64,
+    /// Free and total bytes. NVML does not give them for an integrated GPU.
+    pub memory: Option<(u64, u64)>,
     pub processes: Option<Vec<(u32, u64)>>,
 }
 
 impl CardReading {
     pub fn of(gpu: NvmlGpu) -> Option<Self> {
-        let (free, total) = gpu.memory()?;
-        Some(Self { free, total, processes: gpu.processes() })
+        let reading = Self { memory: gpu.memory(), processes: gpu.processes() };
+        (reading != Self::default()).then_some(reading)
     }
 
     pub fn bytes_of(&self, pid: u32) -> Option<u64> {
@@ -32,6 +32,8 @@ pub struct SampledCard {
     pub ordinal: u8,
     pub uuid: String,
     pub gpu: Option<NvmlGpu>,
+    /// Whether NVML gives its free memory, so that the background can sample it.
+    pub is_watched: bool,
     pub last: CardReading,
     /// The driver's own pools that the program has drawn from.
     pub memory_pools: Vec<Handle>,
@@ -64,12 +66,8 @@ impl OwnPids {
         let growth = |&pid: &u32| {
             Some(after.bytes_of(pid)? as i64 - before.bytes_of(pid).unwrap_or(0) as i64)
         };
-        self.0
-            .iter()
-            .filter_map(growth)
-            .max()
-            .unwrap_or(before.free as i64 - after.free as i64)
-            .max(0)
+        let of_card = || Some(before.memory?.0 as i64 - after.memory?.0 as i64);
+        self.0.iter().filter_map(growth).max().or_else(of_card).unwrap_or(0).max(0)
     }
 
     fn whose(&self, pid: u32) -> Whose {
@@ -83,7 +81,7 @@ impl OwnPids {
 
 impl SampledCard {
     pub fn record(&mut self, reading: CardReading, own: &OwnPids, trace: &Trace) {
-        let CardReading { free, total, ref processes } = reading;
+        let CardReading { memory: Some((free, total)), ref processes } = reading else { return };
         trace.note(
             self.ordinal,
             Op::DeviceSample { lists_processes: processes.is_some(), free, total },

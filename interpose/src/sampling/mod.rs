@@ -8,6 +8,8 @@ mod card;
 mod host;
 mod nvml;
 
+pub use host::{MACHINE_FIGURES, spare_host_bytes};
+
 use crate::abi::Handle;
 use crate::driver;
 use crate::threads::lock;
@@ -15,7 +17,7 @@ use crate::trace::Trace;
 use card::{CardReading, OwnPids, SampledCard};
 use gpumemtrace_capture::Op;
 use gpumemtrace_capture::definition::Device;
-use nvml::Nvml;
+use nvml::{Nvml, NvmlGpu};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, OnceLock};
@@ -81,6 +83,7 @@ impl Sampler {
         let card = list.iter_mut().find(|card| card.ordinal == device)?;
         if card.gpu.is_none() {
             card.gpu = self.nvml.get().copied().flatten().and_then(|nvml| nvml.gpu(&card.uuid));
+            card.is_watched = card.gpu.and_then(NvmlGpu::memory).is_some();
         }
         Some(work(card, own))
     }
@@ -110,16 +113,12 @@ impl Sampler {
 
     /// Samples a device. `can_query` says that its context is current and no capture is open.
     pub fn sample(&self, trace: &Trace, device: u8, can_query: bool, forced: bool) {
-        let from_nvml = forced.then(|| self.read(device)).flatten();
+        let is_due = forced || self.with_card(device, |card, _| !card.is_watched) == Some(true);
+        let mut reading = is_due.then(|| self.read(device)).flatten().unwrap_or_default();
+        reading.memory =
+            reading.memory.or_else(|| (is_due && can_query).then(driver::memory_info)?);
         self.with_card(device, |card, own| {
-            let from_driver = || {
-                let (free, total) =
-                    (can_query && (forced || card.gpu.is_none())).then(driver::memory_info)??;
-                Some(CardReading { free, total, processes: None })
-            };
-            if let Some(reading) =
-                from_nvml.or_else(from_driver).filter(|new| forced || *new != card.last)
-            {
+            if is_due && (forced || reading != card.last) {
                 card.record(reading, own, trace);
             }
             let has_pools = card.has_graph_memory || !card.memory_pools.is_empty();

@@ -27,7 +27,8 @@ pub struct Nvml {
     by_uuid: ByUuid,
     memory_v1: Option<MemoryInfo>,
     memory_v2: Option<MemoryInfo>,
-    processes: Option<Processes>,
+    /// Of compute work, and of graphics.
+    processes: [Option<Processes>; 2],
 }
 
 /// One card, as NVML knows it.
@@ -55,8 +56,17 @@ impl Nvml {
                 memory_v2: transmute::<Address, Option<MemoryInfo>>(symbol(
                     c"nvmlDeviceGetMemoryInfo_v2",
                 )),
-                processes: processes(c"nvmlDeviceGetComputeRunningProcesses_v3")
-                    .or_else(|| processes(c"nvmlDeviceGetComputeRunningProcesses_v2")),
+                processes: [
+                    [
+                        c"nvmlDeviceGetComputeRunningProcesses_v3",
+                        c"nvmlDeviceGetComputeRunningProcesses_v2",
+                    ],
+                    [
+                        c"nvmlDeviceGetGraphicsRunningProcesses_v3",
+                        c"nvmlDeviceGetGraphicsRunningProcesses_v2",
+                    ],
+                ]
+                .map(|versions| versions.into_iter().find_map(processes)),
             })
         }
     }
@@ -91,10 +101,22 @@ impl NvmlGpu {
 
     /// Each process's pid and bytes, where the driver gives a figure.
     pub fn processes(self) -> Option<Vec<(u32, u64)>> {
+        let [compute, graphics] = self.nvml.processes.map(|function| self.list(function?));
+        let mut all = compute?;
+        // A process that does both is in both lists, with all its memory.
+        for process in graphics.into_iter().flatten() {
+            if all.iter().all(|known| known.0 != process.0) {
+                all.push(process);
+            }
+        }
+        Some(all)
+    }
+
+    fn list(self, function: Processes) -> Option<Vec<(u32, u64)>> {
         let mut list = vec![ProcessInfo::default(); MAX_PROCESSES];
         let mut count = MAX_PROCESSES as u32;
         // SAFETY: the handle is NVML's, and the list has room for `count` entries.
-        let status = unsafe { self.nvml.processes?(self.handle, &mut count, list.as_mut_ptr()) };
+        let status = unsafe { function(self.handle, &mut count, list.as_mut_ptr()) };
         let known = list.iter().take(count as usize).filter(|process| process.bytes != u64::MAX);
         (status == SUCCESS).then(|| known.map(|process| (process.pid, process.bytes)).collect())
     }

@@ -1,50 +1,33 @@
-//! The driver functions that the pool calls. Unlike the questions in `driver`, these take memory and wait.
+//! The driver functions that the layers call. Unlike the questions in `driver`, these take memory and wait.
 
-use crate::abi::{Handle, IpcHandle, NOT_FOUND, SUCCESS, Status};
+use crate::abi::{
+    AccessGrant, AllocationProperties, Handle, IpcHandle, MemoryLocation, NOT_FOUND, NOT_SUPPORTED,
+    SUCCESS, Status,
+};
 use crate::driver::{self, call_driver, if_ok};
-use gpumemtrace_pool::PAGE;
+use gpumemtrace_pool::{ALIGNMENT, PAGE};
 use std::ffi::CStr;
 use std::ops::Range;
 
-const ON_DEVICE: i32 = 1;
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-pub struct PageProperties {
-    kind: i32,
-    handle_types: i32,
-    location: [i32; 2],
-    windows_only: u64,
-    compression: u8,
-    rdma: u8,
-    reserved: [u8; 6],
+pub fn device_attribute(attribute: i32, device: u8) -> Option<i32> {
+    let mut value = 0;
+    let status = call_driver!(c"cuDeviceGetAttribute"(&mut value => *mut i32, attribute => i32, device.into() => i32));
+    if_ok(status, value)
 }
 
-impl PageProperties {
-    /// `None` if the device cannot map pages of our size.
-    pub fn of(device: u8) -> Option<Self> {
-        const PINNED: i32 = 1;
-        const RDMA_WITH_VIRTUAL_MEMORY: i32 = 110;
-        let mut rdma = 0;
-        call_driver!(c"cuDeviceGetAttribute"(
-            &mut rdma => *mut i32, RDMA_WITH_VIRTUAL_MEMORY => i32, device.into() => i32
-        ));
-        let (location, rdma) = ([ON_DEVICE, device.into()], (rdma != 0).into());
-        let properties = Self {
-            kind: PINNED,
-            handle_types: 0,
-            location,
-            windows_only: 0,
-            compression: 0,
-            rdma,
-            reserved: [0; 6],
-        };
-        let mut granularity = 0;
-        let status = call_driver!(c"cuMemGetAllocationGranularity"(
-            &mut granularity => *mut u64, &properties => *const PageProperties, 0 => i32
-        ));
-        if_ok(status, properties).filter(|_| PAGE.is_multiple_of(granularity))
-    }
+pub fn device_count() -> u8 {
+    let mut count = 0;
+    call_driver!(c"cuDeviceGetCount"(&mut count => *mut i32));
+    count as u8
+}
+
+/// Whether such memory can be mapped in pages of our size.
+pub fn has_pages(properties: &AllocationProperties) -> bool {
+    let mut granularity = 0;
+    let status = call_driver!(c"cuMemGetAllocationGranularity"(
+        &mut granularity => *mut u64, properties => *const AllocationProperties, 0 => i32
+    ));
+    status == Some(SUCCESS) && PAGE.is_multiple_of(granularity)
 }
 
 fn status(status: Option<Status>) -> Status {
@@ -93,6 +76,14 @@ pub fn synchronize() -> Status {
     status(call_driver!(c"cuCtxSynchronize"()))
 }
 
+/// Makes every blocking copy and fill in the current context wait for its end. New in CUDA 12.1.
+pub fn make_context_synchronous() -> Status {
+    const SYNC_MEMOPS: u32 = 0x80;
+    let mut flags = 0;
+    call_driver!(c"cuCtxGetFlags"(&mut flags => *mut u32));
+    call_driver!(c"cuCtxSetFlags"(flags | SYNC_MEMOPS => u32)).unwrap_or(NOT_SUPPORTED)
+}
+
 pub fn allocate(size: u64) -> Option<u64> {
     let mut address = 0;
     if_ok(call_driver!(c"cuMemAlloc_v2"(&mut address => *mut u64, size => u64)), address)
@@ -132,33 +123,56 @@ pub fn unreserve(addresses: Range<u64>) {
     call_driver!(c"cuMemAddressFree"(addresses.start => u64, addresses.end - addresses.start => u64));
 }
 
-pub fn create_page(properties: &PageProperties) -> Option<Handle> {
-    let mut page = 0;
-    let status = call_driver!(c"cuMemCreate"(&mut page => *mut Handle, PAGE => u64, properties => *const PageProperties, 0 => u64));
-    if_ok(status, page)
+pub fn create_physical(size: u64, properties: &AllocationProperties) -> Option<Handle> {
+    let mut handle = 0;
+    let status = call_driver!(c"cuMemCreate"(
+        &mut handle => *mut Handle, size => u64, properties => *const AllocationProperties, 0 => u64
+    ));
+    if_ok(status, handle)
 }
 
-pub fn destroy_page(page: Handle) {
-    call_driver!(c"cuMemRelease"(page => Handle));
+pub fn release_physical(handle: Handle) {
+    call_driver!(c"cuMemRelease"(handle => Handle));
 }
 
-pub fn map(address: u64, page: Handle) -> Option<()> {
-    if_ok(
-        call_driver!(c"cuMemMap"(address => u64, PAGE => u64, 0 => u64, page => Handle, 0 => u64)),
-        (),
+pub fn map(address: u64, size: u64, offset: u64, handle: Handle) -> Status {
+    status(
+        call_driver!(c"cuMemMap"(address => u64, size => u64, offset => u64, handle => Handle, 0 => u64)),
     )
 }
 
-pub fn unmap(address: u64) {
-    call_driver!(c"cuMemUnmap"(address => u64, PAGE => u64));
+pub fn unmap(address: u64, size: u64) -> Status {
+    status(call_driver!(c"cuMemUnmap"(address => u64, size => u64)))
 }
 
-pub fn set_access(addresses: Range<u64>, device: u8, allowed: bool) -> Status {
-    const READ_WRITE: i32 = 3;
-    let access = [ON_DEVICE, device.into(), if allowed { READ_WRITE } else { 0 }];
+pub fn set_access(addresses: Range<u64>, device: u8, flags: u32) -> Status {
+    let grant = AccessGrant { location: MemoryLocation::on_device(device), flags };
     status(call_driver!(c"cuMemSetAccess"(
-        addresses.start => u64, addresses.end - addresses.start => u64, &access => *const [i32; 3], 1 => usize
+        addresses.start => u64, addresses.end - addresses.start => u64, &grant => *const AccessGrant, 1 => usize
     )))
+}
+
+/// The flags that `set_access` last gave.
+pub fn access(address: u64, device: u8) -> u32 {
+    let mut flags = 0;
+    call_driver!(c"cuMemGetAccess"(
+        &mut flags => *mut u64, &MemoryLocation::on_device(device) => *const MemoryLocation, address => u64
+    ));
+    flags as u32
+}
+
+/// Has the driver free a block that is made for the purpose. Under an open capture only a real free waits, and only
+/// the driver knows whether this thread may free at all.
+pub fn free_decoy(context: Handle) -> Status {
+    let status = in_context(context, || {
+        let decoy = relaxed(|| allocate(ALIGNMENT))?;
+        let status = free(decoy);
+        if status != SUCCESS {
+            relaxed(|| free(decoy));
+        }
+        Some(status)
+    });
+    status.flatten().unwrap_or(SUCCESS)
 }
 
 pub fn create_event() -> Option<Handle> {
@@ -170,6 +184,20 @@ pub fn create_event() -> Option<Handle> {
 /// Marks all the work in a context. The function is new in CUDA 12.5.
 pub fn record_context(context: Handle, event: Handle) -> Status {
     status(call_driver!(c"cuCtxRecordEvent"(context => Handle, event => Handle)))
+}
+
+/// A new event behind all the work in a context.
+pub fn mark_context(context: Handle) -> Option<Handle> {
+    let event = in_context(context, create_event)??;
+    let recorded = record_context(context, event) == SUCCESS;
+    if !recorded {
+        destroy_event(event);
+    }
+    recorded.then_some(event)
+}
+
+pub fn destroy_event(event: Handle) {
+    call_driver!(c"cuEventDestroy_v2"(event => Handle));
 }
 
 pub fn event_status(event: Handle, wait: bool) -> Status {
@@ -189,11 +217,9 @@ pub fn clear_advice(address: u64, size: u64) -> bool {
         call_driver!(c"cuMemAdvise"(address => u64, size => u64, advice => u32, device => i32))
             == Some(SUCCESS)
     };
-    let mut devices = 0;
-    call_driver!(c"cuDeviceGetCount"(&mut devices => *mut i32));
     unset(UNSET_READ_MOSTLY, HOST)
         && unset(UNSET_PREFERRED_LOCATION, HOST)
-        && (HOST..devices).all(|device| unset(UNSET_ACCESSED_BY, device))
+        && (HOST..device_count().into()).all(|device| unset(UNSET_ACCESSED_BY, device))
 }
 
 /// As sysfs spells it.

@@ -1,0 +1,259 @@
+//! Whether an allocation goes to the card, is refused for now, or spills.
+
+use super::{CacheKind, Spilling};
+use crate::abi::{Handle, OUT_OF_MEMORY, PINNED_ALLOCATION, PoolProperties, SUCCESS, Status};
+use crate::driver::{self, call_driver, if_ok};
+use crate::layers::{Beneath, Caller, DriverRequest, calls, coarse_clock};
+use crate::session::LiveContext;
+use crate::threads::lock;
+use gpumemtrace_capture::ContextId;
+use gpumemtrace_capture::ledger::spill_reserve;
+use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED, PAGE};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// Other processes take memory too, so a reading of the free memory is trusted for this many nanoseconds.
+const READING_LIFE: i64 = 100_000_000;
+/// These hand their buffers to other processes and to network cards.
+const TRANSPORTS: &[&str] =
+    &["libnccl", "libnvshmem", "libuct", "libucp", "libmpi", "libfabric", "libcufile"];
+
+/// An allocation that could spill.
+#[derive(Clone, Copy)]
+pub struct SpillCandidate {
+    pub device: u8,
+    pub size: u64,
+    pub context: LiveContext,
+    /// The stream-ordered pool that it is asked of.
+    pub pool: Option<Handle>,
+    pub cache: Option<CacheKind>,
+}
+
+/// What can be handed out on each device without asking the driver, and until when.
+pub struct CardRoom {
+    credits: [(AtomicI64, AtomicI64); 256],
+    /// The program's stream-ordered pools of plain device memory, with no cap and not for export.
+    plain_pools: Mutex<Vec<(Handle, u8)>>,
+}
+
+impl Default for CardRoom {
+    fn default() -> Self {
+        Self {
+            credits: [const { (AtomicI64::new(0), AtomicI64::new(0)) }; 256],
+            plain_pools: Mutex::default(),
+        }
+    }
+}
+
+impl CardRoom {
+    pub fn add_pool(&self, pool: Handle, properties: PoolProperties) {
+        let PoolProperties { kind, handle_types, maximum, location, .. } = properties;
+        if let (PINNED_ALLOCATION, 0, 0, Some(device)) =
+            (kind, handle_types, maximum, location.device())
+        {
+            lock(&self.plain_pools).push((pool, device as u8));
+        }
+    }
+
+    pub fn remove_pool(&self, pool: Handle) {
+        lock(&self.plain_pools).retain(|&(known, _)| known != pool);
+    }
+
+    fn is_plain_pool(&self, pool: Handle, device: u8) -> bool {
+        let mut default = 0;
+        call_driver!(c"cuDeviceGetDefaultMemPool"(&mut default => *mut Handle, device.into() => i32));
+        pool == default || lock(&self.plain_pools).contains(&(pool, device))
+    }
+
+    #[inline]
+    fn spend(&self, device: u8, size: u64) -> bool {
+        let (credit, expiry) = &self.credits[usize::from(device)];
+        let cost = size.min(1 << 48) as i64 + ALIGNMENT as i64;
+        credit.fetch_sub(cost, Relaxed) >= cost && coarse_clock() < expiry.load(Relaxed)
+    }
+
+    /// Only half, since the driver rounds requests up and takes memory of its own.
+    fn grant(&self, device: u8, spare: u64) {
+        let (credit, expiry) = &self.credits[usize::from(device)];
+        credit.store((spare / 2) as i64, Relaxed);
+        expiry.store(coarse_clock() + READING_LIFE, Relaxed);
+    }
+}
+
+impl Spilling {
+    #[inline]
+    pub(super) fn admit(&self, request: &DriverRequest, beneath: &mut Beneath) -> Status {
+        let Some(candidate) =
+            beneath.caller.as_deref_mut().and_then(|caller| candidate(request, caller))
+        else {
+            return beneath.pass(request);
+        };
+        let seems_to_fit = self.room.spend(candidate.device, candidate.size)
+            || self.fits(request, candidate, beneath);
+        match seems_to_fit.then(|| beneath.pass(request)) {
+            Some(status) if status != OUT_OF_MEMORY => status,
+            refusal => self
+                .overflow(request, candidate, beneath)
+                .or(refusal)
+                .unwrap_or_else(|| beneath.pass(request)),
+        }
+    }
+
+    /// The card's free memory beyond the reserve. `None` where the driver cannot be asked.
+    pub(super) fn spare_on_card(&self, device: u8, reserve_divisor: u64) -> Option<i64> {
+        let context = self.context_on(device)?;
+        let (free, total) = self
+            .session
+            .captures
+            .unless_open(|| calls::in_context(context, driver::memory_info))???;
+        Some(free as i64 - (spill_reserve(total) / reserve_divisor) as i64)
+    }
+
+    /// Whether the reserve would be left, counting idle memory that would serve or be given back.
+    #[cold]
+    fn fits(
+        &self,
+        request: &DriverRequest,
+        SpillCandidate { device, size, .. }: SpillCandidate,
+        beneath: &Beneath,
+    ) -> bool {
+        // Small blocks are used the most and gain the least, so they may take half the reserve.
+        let is_small = size <= MAX_SHARED;
+        let Some(spare) = self.spare_on_card(device, if is_small { 2 } else { 1 }) else {
+            return true;
+        };
+        let left = i128::from(spare)
+            - i128::from(if is_small { size } else { size.div_ceil(PAGE).saturating_mul(PAGE) });
+        let left_to_large =
+            if is_small { left - i128::from(spill_reserve(u64::MAX) / 2) } else { left };
+        self.room.grant(device, left_to_large.max(0) as u64);
+        let idle = || {
+            let in_layers: u64 = beneath.layers.iter().map(|layer| layer.idle_bytes(device)).sum();
+            in_layers + pool_of(request, device).and_then(idle_in_pool).unwrap_or(0)
+        };
+        left >= 0 || left + i128::from(idle()) >= 0
+    }
+
+    /// `None` leaves the answer to the driver.
+    #[cold]
+    fn overflow(
+        &self,
+        request: &DriverRequest,
+        mut candidate: SpillCandidate,
+        beneath: &mut Beneath,
+    ) -> Option<Status> {
+        let device = candidate.device;
+        candidate.pool = pool_of(request, device);
+        let caller = beneath.caller.as_deref_mut()?;
+        candidate.cache = self.caches.asker(caller).filter(|_| candidate.pool.is_none());
+        if caller.is_from(TRANSPORTS) || !self.can_stand_in(request, candidate) {
+            return None;
+        }
+        let before = self.spare_on_card(device, 1);
+        beneath.layers.iter().for_each(|layer| layer.release_idle());
+        self.release_deferred(false);
+        if let Some(pool) = candidate.pool.or_else(|| driver::current_memory_pool(device)) {
+            self.session
+                .captures
+                .unless_open(|| call_driver!(c"cuMemPoolTrimTo"(pool => Handle, 0 => u64)));
+        }
+        if self.spare_on_card(device, 1) > before && self.fits(request, candidate, beneath) {
+            let status = beneath.pass(request);
+            if status != OUT_OF_MEMORY {
+                return Some(status);
+            }
+        }
+        // During a capture a cache cannot be emptied, and does not ask again.
+        if !self.session.captures.any()
+            && candidate.cache.is_some_and(|cache| self.caches.will_ask_again(cache))
+        {
+            return Some(OUT_OF_MEMORY);
+        }
+        let caller = beneath.caller.as_deref_mut()?;
+        let mut spill = || match *request {
+            DriverRequest::CreatePhysical { out, properties, .. } => self
+                .spill_physical(candidate, properties.get(), caller)
+                .map(|handle| out.set(handle)),
+            DriverRequest::AllocatePitched { out, pitch, height, .. } => {
+                self.spill_block(candidate, caller).map(|address| {
+                    out.set(address);
+                    pitch.set(candidate.size / height);
+                })
+            }
+            DriverRequest::Allocate { out, .. } | DriverRequest::AllocateInStream { out, .. } => {
+                self.spill_block(candidate, caller).map(|address| out.set(address))
+            }
+            _ => Ok(()),
+        };
+        let spilled = spill()
+            .or_else(|reason| if self.release_deferred(true) { spill() } else { Err(reason) });
+        spilled
+            .inspect_err(|reason| self.announce_refusal(candidate, reason))
+            .ok()
+            .map(|()| SUCCESS)
+    }
+
+    /// Whether spilled memory would do all that this request asks for, and the driver would take the call.
+    fn can_stand_in(&self, request: &DriverRequest, candidate: SpillCandidate) -> bool {
+        match *request {
+            DriverRequest::CreatePhysical { properties, size, flags, .. } => {
+                let wanted = properties.get();
+                // PyTorch makes every page fit for sharing, and shares hardly any.
+                let is_private =
+                    candidate.cache.is_some() || (wanted.handle_types, wanted.rdma) == (0, 0);
+                is_private
+                    && size.is_multiple_of(PAGE)
+                    && (wanted.kind, wanted.usage, flags) == (PINNED_ALLOCATION, 0, 0)
+            }
+            DriverRequest::AllocateInStream { stream, .. } => {
+                let mut context = 0;
+                call_driver!(c"cuStreamGetCtx"(stream => Handle, &mut context => *mut Handle));
+                driver::current_context() == Some(context)
+                    && !self.session.is_capturing(stream)
+                    && candidate
+                        .pool
+                        .is_some_and(|pool| self.room.is_plain_pool(pool, candidate.device))
+            }
+            _ => calls::context_is_sound(),
+        }
+    }
+}
+
+#[inline]
+fn candidate(request: &DriverRequest, caller: &mut dyn Caller) -> Option<SpillCandidate> {
+    use DriverRequest::*;
+    let context = caller.context();
+    let own_device = || (context.id != ContextId::NONE).then_some(context.device);
+    let (out, size, device) = match *request {
+        Allocate { out, size, .. } | AllocateInStream { out, size, .. } => {
+            (out, size, own_device()?)
+        }
+        AllocatePitched { out, pitch, width, height, element: 4 | 8 | 16 } if !pitch.is_null() => {
+            (out, width.checked_next_multiple_of(ALIGNMENT)?.checked_mul(height)?, own_device()?)
+        }
+        CreatePhysical { out, size, properties, .. } => {
+            (out, size, properties.get().location.device()? as u8)
+        }
+        _ => return None,
+    };
+    (!out.is_null() && size > 0).then_some(SpillCandidate {
+        device,
+        size,
+        context,
+        pool: None,
+        cache: None,
+    })
+}
+
+fn pool_of(request: &DriverRequest, device: u8) -> Option<Handle> {
+    let DriverRequest::AllocateInStream { pool, .. } = *request else { return None };
+    pool.or_else(|| driver::current_memory_pool(device))
+}
+
+fn idle_in_pool(pool: Handle) -> Option<u64> {
+    const USED_NOW: u32 = 7;
+    let mut used = 0;
+    let status = call_driver!(c"cuMemPoolGetAttribute"(pool => Handle, USED_NOW => u32, &mut used => *mut u64));
+    Some(driver::memory_pool_reserved(pool)?.saturating_sub(if_ok(status, used)?))
+}

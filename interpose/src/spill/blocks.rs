@@ -1,0 +1,214 @@
+//! Spilling plain, pitched and stream-ordered allocations, and freeing them.
+
+use super::Spilling;
+use super::admission::SpillCandidate;
+use super::book::{DeferredFree, SpillBook, SpilledBlock, SpilledSegment};
+use super::pages::{OwnedHandle, SpilledPages};
+use crate::abi::{
+    AccessGrant, Handle, INVALID_CONTEXT, INVALID_VALUE, MemoryLocation, NOT_READY, SUCCESS, Status,
+};
+use crate::driver::{self, call_driver};
+use crate::layers::{Caller, calls};
+use crate::session::LiveContext;
+use crate::threads::lock;
+use gpumemtrace_capture::{Op, Space};
+use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED, PAGE};
+
+const NO_MAPPING: &str = "the driver would not map host memory";
+
+impl Spilling {
+    pub(super) fn spill_block(
+        &self,
+        wanted: SpillCandidate,
+        caller: &mut dyn Caller,
+    ) -> Result<u64, String> {
+        let context = driver::current_context().unwrap_or(0);
+        self.check_peers(context, wanted.device)?;
+        let spare = self.spare_on_card(wanted.device, 1).unwrap_or(0).max(0) as u64;
+        let (address, on_host) = self.update(|book| {
+            let has_room = |segment: &&SpilledSegment| {
+                (segment.context, segment.pool) == (wanted.context, wanted.pool)
+                    && wanted.size <= segment.addresses.end - segment.cursor
+            };
+            let shared = (wanted.size <= MAX_SHARED).then(|| book.segments.values().find(has_room));
+            let start = match shared.flatten() {
+                Some(segment) => segment.addresses.start,
+                None => self.add_segment(book, wanted, context, spare)?,
+            };
+            book.serials += 1;
+            let segment = book.segments.get_mut(&start).ok_or(NO_MAPPING)?;
+            let block = SpilledBlock {
+                address: segment.cursor,
+                size: wanted.size,
+                serial: book.serials,
+                is_freed: false,
+            };
+            segment.blocks.insert(block.address, block);
+            let end = block.address + block.size;
+            segment.cursor =
+                end.next_multiple_of(if block.size <= MAX_SHARED { ALIGNMENT } else { PAGE });
+            let on_host = end - segment.placement().address.max(block.address);
+            Ok::<_, String>((block.address, segment.pages.is_on_host().then_some(on_host)))
+        })?;
+        if let Some(bytes) = on_host {
+            caller.note_on(wanted.device, Op::Spill { space: Space::Linear, address, bytes });
+            self.announce_spill(wanted.device, wanted.size);
+        }
+        Ok(address)
+    }
+
+    /// The card keeps as much of it as `spare` allows.
+    fn add_segment(
+        &self,
+        book: &mut SpillBook,
+        wanted: SpillCandidate,
+        context: Handle,
+        spare: u64,
+    ) -> Result<u64, String> {
+        let SpillCandidate { device, pool, cache, .. } = wanted;
+        let size = wanted.size.div_ceil(PAGE).saturating_mul(PAGE);
+        let card_size = (spare / PAGE * PAGE).min(size / PAGE * PAGE - PAGE);
+        self.allowance.claim(size - card_size)?;
+        let on_card = (card_size > 0).then(|| OwnedHandle::on_card(device, card_size)).flatten();
+        if card_size > 0 && on_card.is_none() {
+            self.allowance.claim(card_size)?;
+        }
+        let card_size = on_card.as_ref().map_or(0, |_| card_size);
+        let pages = SpilledPages::new(device, size - card_size, cache)?;
+        let addresses = calls::reserve(size).ok_or(NO_MAPPING)?;
+        let start = addresses.start;
+        let mapped =
+            on_card.as_ref().is_none_or(|card| calls::map(start, card_size, 0, card.0) == SUCCESS)
+                && calls::map(start + card_size, pages.size, 0, pages.handle()) == SUCCESS
+                && self.users(context, device, pool).all(|user| {
+                    calls::set_access(addresses.clone(), user, AccessGrant::READ_WRITE) == SUCCESS
+                });
+        let (blocks, context, context_handle) = (Default::default(), wanted.context, context);
+        let segment = SpilledSegment {
+            addresses,
+            on_card,
+            pages,
+            context,
+            context_handle,
+            pool,
+            blocks,
+            cursor: start,
+        };
+        mapped.then(|| book.segments.insert(start, segment)).ok_or(NO_MAPPING)?;
+        Ok(start)
+    }
+
+    /// The devices that could use the block if it were the driver's.
+    fn users(&self, context: Handle, device: u8, pool: Option<Handle>) -> impl Iterator<Item = u8> {
+        let peers = self.peers.of(context);
+        (0..calls::device_count()).filter(move |&user| {
+            let mut flags = 0;
+            if let Some(pool) = pool {
+                let location = MemoryLocation::on_device(user);
+                call_driver!(c"cuMemPoolGetAccess"(&mut flags => *mut u32, pool => Handle, &location => *const MemoryLocation));
+            }
+            user == device || flags != 0 || peers.iter().any(|peer| peer.device == user)
+        })
+    }
+
+    /// `stream` is that of a stream-ordered free.
+    pub(super) fn free(&self, address: u64, stream: Option<Handle>) -> Option<Status> {
+        let context = {
+            let mut book = lock(&self.book);
+            let segment = book.segment_at_mut(address)?;
+            let block = segment.blocks.get_mut(&address).filter(|block| !block.is_freed);
+            // A capture can take only the free of a graph's own allocation.
+            let Some(block) =
+                block.filter(|_| !stream.is_some_and(|stream| self.session.is_capturing(stream)))
+            else {
+                return Some(INVALID_VALUE);
+            };
+            block.is_freed = true;
+            Some(segment.context_handle)
+                .filter(|&handle| handle != 0)
+                .or_else(driver::current_context)
+        };
+        let context = context.unwrap_or(0);
+        let waited = stream.is_none().then(|| self.wait_for_users(context)).flatten();
+        let status = waited
+            .unwrap_or_else(|| stream.map_or_else(|| calls::free_decoy(context), |_| SUCCESS));
+        self.update(|book| match (status, waited) {
+            (SUCCESS, Some(_)) => book.remove_block(address),
+            (SUCCESS, None) => {
+                book.deferred.push(DeferredFree { address, event: stream.and_then(mark_stream) })
+            }
+            _ => {
+                let block = book
+                    .segment_at_mut(address)
+                    .and_then(|segment| segment.blocks.get_mut(&address));
+                block.into_iter().for_each(|block| block.is_freed = false);
+            }
+        });
+        Some(status)
+    }
+
+    /// Waits as the driver's free does. `None` if a capture is open.
+    fn wait_for_users(&self, context: Handle) -> Option<Status> {
+        self.session.captures.unless_open(|| {
+            for peer in self.peers.of(context) {
+                calls::in_context(peer.context, calls::synchronize);
+            }
+            let unreachable =
+                || driver::state().filter(|&state| state != SUCCESS).unwrap_or(INVALID_CONTEXT);
+            calls::in_context(context, calls::synchronize).unwrap_or_else(unreachable)
+        })
+    }
+
+    /// Releases the freed blocks that the device is done with, or waits for that. True if any went.
+    pub(super) fn release_deferred(&self, wait: bool) -> bool {
+        let waiting = std::mem::take(&mut lock(&self.book).deferred);
+        if waiting.is_empty() {
+            return false;
+        }
+        let is_done = |free: &mut DeferredFree| {
+            let owner =
+                || lock(&self.book).segment_at(free.address).map(|segment| segment.context_handle);
+            free.event = free.event.or_else(|| calls::mark_context(owner()?));
+            // After any other failure the context runs no more work.
+            let event = free.event.filter(|&event| calls::event_status(event, wait) != NOT_READY);
+            event.map(calls::destroy_event).is_some()
+        };
+        let (mut done, mut left) = (Vec::new(), Vec::new());
+        for mut free in waiting {
+            let is_done = self.session.captures.unless_open(|| is_done(&mut free)) == Some(true);
+            if is_done { done.push(free.address) } else { left.push(free) }
+        }
+        self.update(|book| {
+            book.deferred.append(&mut left);
+            done.iter().for_each(|&address| book.remove_block(address));
+        });
+        !done.is_empty()
+    }
+
+    /// The driver has freed the context's own allocations, with its work and its events.
+    pub(super) fn context_ended(&self, context: LiveContext) {
+        self.peers.forget(self.session.contexts.handle_of(context).unwrap_or(0));
+        self.update(|book| {
+            for free in std::mem::take(&mut book.deferred) {
+                match book.segment_at(free.address) {
+                    Some(segment) if segment.context != context => book.deferred.push(free),
+                    _ => book.remove_block(free.address),
+                }
+            }
+            book.segments.retain(|_, segment| segment.context != context || segment.pool.is_some());
+            let orphans = book.segments.values_mut().filter(|segment| segment.context == context);
+            orphans.for_each(|segment| segment.context_handle = 0);
+        });
+    }
+}
+
+/// An event behind the work that is on `stream` now.
+fn mark_stream(stream: Handle) -> Option<Handle> {
+    let event = calls::create_event()?;
+    let recorded =
+        call_driver!(c"cuEventRecord"(event => Handle, stream => Handle)) == Some(SUCCESS);
+    if !recorded {
+        calls::destroy_event(event);
+    }
+    recorded.then_some(event)
+}

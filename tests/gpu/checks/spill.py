@@ -1,0 +1,88 @@
+"""Spilling: a program that needs more than the card has must give the results of one that has room."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+from harness import PROGRAMS, check, expect, marked_line
+
+SPILL = {"GPUMEMTRACE_SPILL": "12G"}
+ALLOCATORS = {"default": "", "expandable": "expandable_segments:True", "async": "backend:cudaMallocAsync"}
+TRAINING = PROGRAMS / "spill_training.py"
+ROOM_MIB = 3584
+
+
+def episodes(run):
+    return [failure["spill"] for failure in run.report["ooms"] if failure["spilled"]]
+
+
+def expect_one_line(run, source, marker):
+    lines = [line for line in run.stderr.splitlines() if line.startswith("gpumemtrace:")]
+    assert len(lines) == 1 and f"{source.name}:{marked_line(source, marker)}: spilling" in lines[0], lines
+
+
+@check(needs=["torch"], exclusive=True)
+def long_batch(job):
+    def start(run, allocator, room, settings, status=0):
+        env = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **settings}
+        return threads.submit(run, ["python3", TRAINING, room, job.folder / "lock"], env=env, status=status)
+
+    with ThreadPoolExecutor(3 * len(ALLOCATORS)) as threads:
+        runs = {
+            name: (
+                start(job.traced, allocator, 0, {}),
+                start(job.traced, allocator, ROOM_MIB, SPILL),
+                start(job.run, allocator, ROOM_MIB, {}, status=1),
+            )
+            for name, allocator in ALLOCATORS.items()
+        }
+    for name, started in runs.items():
+        expect_same_and_back(name, *(run.result() for run in started))
+
+
+def expect_same_and_back(name, roomy, run, unspilled):
+    assert "out of memory" in unspilled.stderr
+    expect("losses", run.result, roomy.result)
+    expect_one_line(run, TRAINING, "forward")
+    (episode,) = episodes(run)
+    need, peak = episode["need_bytes"] - run.figures["ballast"], roomy.process["peak"]["bytes"]
+    seconds, long_step = run.figures["seconds"], run.figures["long_step"]
+    usual = statistics.median(seconds[3:long_step])
+    ratios = [round(time / usual, 2) for time in seconds[long_step : long_step + 5]]
+    print(f"{name}: need {need / peak:.4f} of the peak; steps {ratios} of {usual:.4f} s; {episode}")
+    assert abs(need - peak) <= peak / 50, f"the need is {need}, and the peak with room {peak}"
+    assert min(ratios[1:4]) <= 1.1 and statistics.median(seconds[long_step + 3 :]) <= 1.1 * usual, ratios
+
+
+@check(needs=["nvcc"], exclusive=True)
+def static_runtime(job):
+    source = PROGRAMS / "spill_runtime.cu"
+    program = job.nvcc(source)
+    job.run([program], status=1)
+    run = job.traced([program], env=SPILL)
+    expect("result", run.stdout, "right\n")
+    expect_one_line(run, source, "spills")
+
+
+@check(needs=["cupy"], exclusive=True)
+def cupy_steps(job):
+    command = [job.tools.gpumemtrace, "run", "--", "python3", PROGRAMS / "spill_cupy.py"]
+    figures = job.run(command, env=SPILL).figures
+    expect("sums", figures["result"], [3 * (1 << (28 if step == 10 else 26)) for step in range(40)])
+    before, after = (statistics.median(part) for part in (figures["seconds"][2:10], figures["seconds"][-8:]))
+    assert after <= 1.5 * before, figures["seconds"]
+
+
+SCENARIOS = "split kinds returning moving_under_threads sharing reset graph"
+
+
+@check(cases={name: name for name in SCENARIOS.split()}, simulated=True, exclusive=True, seconds=60)
+def scenarios(job, name):
+    assert episodes(job.traced([job.example("spilling"), name], env=SPILL)), "nothing spilled"
+
+
+@check(cases={name: name for name in ("queries", "overruns", "capture")}, simulated=True, exclusive=True, seconds=60)
+def contracts(job, name):
+    command = [job.example("pool_contracts"), name]
+    run = job.traced(command, env=SPILL | {"FULL_CARDS": 1})
+    expect("what the program saw", run.stdout, job.run(command).stdout)
+    assert episodes(run), "nothing spilled"

@@ -1,0 +1,19 @@
+"""CuPy steps of which one needs more than the card has left, after an idle block that must go first."""
+
+import json
+import os
+import time
+
+import cupy
+
+GIB = 1 << 30
+ballast = cupy.cuda.runtime.malloc(cupy.cuda.runtime.memGetInfo()[0] - 5 * GIB // 2)
+cupy.empty(3 * GIB // 2, cupy.uint8)
+sums, seconds = [], []
+for step in range(40):
+    started = time.perf_counter()
+    parts = [cupy.full((GIB if step == 10 else GIB // 4) // 4, index, cupy.int32) for index in range(3)]
+    sums.append(sum(int(part.sum()) for part in parts))
+    del parts
+    seconds.append(time.perf_counter() - started)
+print("FIGURES", json.dumps({"pid": os.getpid(), "result": sums, "seconds": seconds}))

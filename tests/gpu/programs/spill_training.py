@@ -1,0 +1,46 @@
+"""Trains a small language model on batches of which one is several times the others.
+
+Usage: spill_training.py ROOM_MIB LOCK
+ROOM_MIB is the memory to leave on the card, or 0 for all of it. Runs with one LOCK file use the card in turn.
+"""
+
+import ctypes
+import fcntl
+import json
+import os
+import sys
+import time
+
+import torch
+from torch import nn
+
+STEPS, LONG_STEP, LENGTH, WIDTH, WORDS = 24, 12, 256, 768, 8192
+RESERVE = 512 << 20
+
+torch.use_deterministic_algorithms(True)
+torch.manual_seed(0)
+layers = [nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, dropout=0.0, batch_first=True) for _ in range(6)]
+model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+fcntl.flock(os.open(sys.argv[2], os.O_CREAT), fcntl.LOCK_EX)
+time.sleep(0.5)  # the last run's memory goes a moment after its lock
+model.cuda()
+if room := int(sys.argv[1]) << 20:
+    # A plain allocation of another process would do as well, but could not know this one's context.
+    ballast = ctypes.c_size_t(torch.cuda.mem_get_info()[0] - room - RESERVE)
+    assert ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ballast) == 0
+else:
+    ballast = ctypes.c_size_t(0)
+
+losses, seconds = [], []
+for step in range(STEPS):
+    words = torch.randint(WORDS, (64 if step == LONG_STEP else 16, LENGTH)).cuda()
+    started = time.perf_counter()
+    loss = nn.functional.cross_entropy(model(words).flatten(0, 1), words.flatten())  # site: forward
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    losses.append(loss.item().hex())
+    seconds.append(time.perf_counter() - started)
+figures = {"pid": os.getpid(), "result": losses, "seconds": seconds, "long_step": LONG_STEP, "ballast": ballast.value}
+print("FIGURES", json.dumps(figures))

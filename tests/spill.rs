@@ -1,0 +1,270 @@
+//! Unmodified programs that need more than the card has, on the simulated driver.
+
+mod common;
+
+use common::{
+    LIBRARY, MIB, Recorded, example, gpumemtrace, line_of, record, record_any, simulation, succeed,
+    text,
+};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+/// An example on two small cards.
+fn spilling(name: &str, arguments: &[&str]) -> Command {
+    let mut command = example(name);
+    command.args(arguments).stdin(Stdio::null());
+    command.envs([("GPUSIM_DEVICES", "2"), ("GPUSIM_MEMORY", "2G"), ("GPUMEMTRACE_SPILL", "1g")]);
+    command
+}
+
+/// With recording alone, with the pool, and with neither.
+fn in_every_mode(command: &mut Command, check: impl Fn(&Recorded)) {
+    for (pool, recording) in [("off", "on"), ("vmm", "on"), ("on", "off"), ("off", "off")] {
+        check(&record(command.env("GPUMEMTRACE_POOL", pool).env("GPUMEMTRACE_RECORD", recording)));
+    }
+}
+
+fn assert_lines(run: &Recorded, wanted: &[&str]) {
+    let lines = run.stderr();
+    assert_eq!(lines.lines().count(), wanted.len(), "{lines}");
+    assert!(lines.lines().zip(wanted).all(|(line, words)| line.contains(words)), "{lines}");
+}
+
+const STARTS: &str = "spilling to host memory";
+
+macro_rules! scenarios {
+    ($($test:ident: $scenario:literal $lines:expr,)*) => {$(
+        #[test]
+        fn $test() {
+            in_every_mode(&mut spilling("spilling", &[$scenario]), |run| assert_lines(run, &$lines));
+        }
+    )*};
+}
+
+scenarios! {
+    pitched_stream_ordered_and_virtual_memory_spill: "kinds" [STARTS],
+    blocks_move_to_the_card_when_it_has_room: "returning" [STARTS],
+    a_move_loses_no_write_of_another_thread: "moving_under_threads" [STARTS],
+    what_has_spilled_is_not_exported: "sharing" [STARTS, "cannot share a block"],
+    spilled_blocks_end_with_their_context: "reset" [STARTS],
+    a_captured_allocation_spills_and_returns: "graph" [STARTS],
+    idle_memory_is_used_first: "idle_first" [],
+}
+
+#[test]
+fn only_the_excess_spills_and_one_line_says_where() {
+    let line = line_of("fixtures/examples/spilling.c", "site: split");
+    in_every_mode(&mut spilling("spilling", &["split"]), |run| {
+        assert_lines(run, &["GPU 0 has no room for 96.0 MiB at "]);
+        assert_lines(run, &[&format!("spilling.c:{line}: {STARTS}")]);
+    });
+}
+
+#[test]
+fn it_is_off_unless_set_to_a_size() {
+    for (setting, lines) in [("", 0), ("off", 0), (" OFF\r", 0), ("0", 0), ("plenty", 1)] {
+        let run =
+            record(spilling("spilling", &["until_refused"]).env("GPUMEMTRACE_SPILL", setting));
+        assert_eq!((run.stdout().trim(), run.stderr().lines().count()), ("0", lines), "{setting}");
+    }
+}
+
+#[test]
+fn spilled_blocks_act_as_the_drivers_own() {
+    let scenarios =
+        "edges queries overruns reuse barrier capture pinned sticky_error threads leaving";
+    for scenario in scenarios.split(' ') {
+        let mut command = spilling("pool_contracts", &[scenario]);
+        let expected = succeed(&mut command);
+        let run = record(command.env("FULL_CARDS", "1"));
+        assert_eq!(run.stdout(), expected, "{scenario}");
+        assert!(run.stderr().contains(STARTS), "{scenario} never spilled");
+    }
+}
+
+#[test]
+fn peers_get_access_unless_their_atomics_would_break() {
+    let mut command = spilling("spilling", &["peers"]);
+    assert_eq!(record(&mut command).stdout(), "enabled 0, access 3\nallocated 0, access 3\n");
+    let run = record(command.env("GPUSIM_PEER_ATOMICS", "1"));
+    assert_eq!(run.stdout(), "enabled 801, access 0\nallocated 2, access 0\n");
+    assert_lines(&run, &[STARTS, "would not be atomic", "would not be atomic"]);
+}
+
+#[test]
+fn past_the_setting_the_program_gets_the_drivers_error() {
+    let run = record(spilling("spilling", &["until_refused"]).env("GPUMEMTRACE_SPILL", "55 MiB"));
+    assert_eq!(run.stdout(), "50\n");
+    assert_lines(&run, &[STARTS, "would exceed GPUMEMTRACE_SPILL=55.0 MiB"]);
+}
+
+#[test]
+fn an_old_driver_is_named_as_the_reason() {
+    let run =
+        record(spilling("spilling", &["until_refused"]).env("GPUSIM_DRIVER_VERSION", "12010"));
+    assert_eq!(run.stdout(), "0\n");
+    assert_lines(&run, &["CUDA 12.2 or later"]);
+}
+
+/// Starts a process that spills until it is refused, and returns it with the MiB that it holds.
+fn spill_all_on(host: &Path) -> (Child, u64) {
+    let preload = format!("{LIBRARY}:{}/lib/libfake_host.so", simulation().display());
+    let mut command = spilling("spilling", &["until_refused"]);
+    command.env("LD_PRELOAD", preload).env("GPUMEMTRACE_RECORD", "off").env("FAKE_HOST", host);
+    let pipes = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut child = pipes.spawn().unwrap();
+    let line = BufReader::new(child.stdout.take().unwrap()).lines().next();
+    (child, line.unwrap().unwrap().parse().unwrap())
+}
+
+#[test]
+fn the_machine_the_cgroups_and_the_other_ranks_bound_it() {
+    let host = tempfile::tempdir().unwrap();
+    let write = |path: &str, text: String| {
+        let path = host.path().join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    };
+    let spilled = || {
+        let (mut child, mebibytes) = spill_all_on(host.path());
+        assert!(child.wait().unwrap().success());
+        mebibytes
+    };
+    write("proc/self/cgroup", "0::/job/step\n".into());
+    write("proc/meminfo", format!("MemAvailable: {} kB\n", 210 << 10));
+    assert_eq!(spilled(), 200);
+
+    // The job's limit is the higher, but its other steps have used most of it.
+    for (group, limit, used) in [("job", 1000, 930), ("job/step", 500, 0)] {
+        write(&format!("sys/fs/cgroup/{group}/memory.max"), format!("{}\n", limit << 20));
+        write(&format!("sys/fs/cgroup/{group}/memory.current"), format!("{}\n", used << 20));
+    }
+    assert_eq!(spilled(), 60);
+    write("sys/fs/cgroup/job/memory.stat", format!("anon 1\ninactive_file {}\n", 40 << 20));
+    assert_eq!(spilled(), 100);
+
+    let (mut rank, _) = spill_all_on(host.path());
+    assert_eq!(spilled(), 0);
+    rank.kill().unwrap();
+    rank.wait().unwrap();
+    assert_eq!(spilled(), 100);
+}
+
+const ALLOCATORS: [&str; 3] = ["", "expandable_segments:True", "backend:cudaMallocAsync"];
+
+fn steps(allocator: &str, long: &[&str]) -> Command {
+    let mut command = spilling("spilling_steps.py", long);
+    command.env("GPUSIM_MEMORY", "1200M").env("PYTORCH_CUDA_ALLOC_CONF", allocator);
+    command
+}
+
+/// After each step, how many gradients are on the host, and how many MiB are held there.
+fn on_host(run: &Recorded) -> Vec<(u64, u64)> {
+    let figures =
+        |line: &str| line.split_once(' ').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+    run.stdout().lines().filter_map(figures).collect()
+}
+
+#[test]
+fn a_long_step_spills_and_the_next_is_back_on_the_card() {
+    let line = line_of("fixtures/examples/spilling_steps.py", "site: activations");
+    for allocator in ALLOCATORS {
+        let mut command = steps(allocator, &["4", "9"]);
+        in_every_mode(&mut command, |run| {
+            assert_lines(run, &[&format!("spilling_steps.py:{line}: {STARTS}")]);
+            let after = on_host(run);
+            assert!(
+                [3, 5, 8, 10].iter().all(|&step| after[step] == (0, 0)),
+                "{allocator}: {after:?}"
+            );
+        });
+        assert!(!record_any(command.env_remove("GPUMEMTRACE_SPILL")).output.status.success());
+    }
+}
+
+#[test]
+fn a_job_that_never_fits_keeps_its_host_memory_between_steps() {
+    let every_step: Vec<String> = (0..8).map(|step| step.to_string()).collect();
+    let run = record(steps("", &[]).args(every_step).env("GPUSIM_MEMORY", "1100M"));
+    let after = on_host(&run);
+    assert!(after[3..8].iter().all(|&(_, held)| held > 0) && after[11] == (0, 0), "{after:?}");
+}
+
+#[test]
+fn each_episode_is_one_failure_with_the_whole_need() {
+    for allocator in ALLOCATORS {
+        let roomy = record(steps(allocator, &["4", "9"]).env("GPUSIM_MEMORY", "8G")).report();
+        assert_eq!(roomy["processes"][0]["spilled_bytes"], 0);
+        let run = record(&mut steps(allocator, &["4", "9"]));
+        let report = run.report();
+        let failures = report["ooms"].as_array().unwrap();
+        let episodes: Vec<_> =
+            failures.iter().filter(|failure| failure["spilled"] == true).collect();
+        assert_eq!(episodes.len(), 2, "{allocator}: {}", run.report_text());
+        assert!(failures.len() <= 4, "{allocator}: {}", run.report_text());
+        let peak = roomy["processes"][0]["peak"]["bytes"].as_u64().unwrap();
+        for episode in episodes {
+            assert_eq!(
+                (&episode["outcome"], &episode["cause"]),
+                (&"spilled".into(), &"peak".into()),
+                "{allocator}"
+            );
+            assert_eq!(episode["requested_bytes"], 36 * MIB);
+            let spill = &episode["spill"];
+            assert!(
+                spill["need_bytes"].as_u64().unwrap().abs_diff(peak) <= peak / 50,
+                "{spill} {peak}"
+            );
+            assert!(spill["ended"] == true && spill["lost_seconds"].is_f64(), "{spill}");
+        }
+        let spilled = report["processes"][0]["spilled_bytes"].as_u64().unwrap();
+        assert!((peak - 674 * MIB..peak - 550 * MIB).contains(&spilled), "{spilled} of {peak}");
+        let card = &report["processes"][0]["cards"][0];
+        assert!(card["remainder_bytes"].as_i64().unwrap().unsigned_abs() < 40 * MIB, "{card:#}");
+        let words = run.report_text();
+        assert!(
+            words.contains("it spilled to host memory") && words.contains("The program needed 8"),
+            "{words}"
+        );
+    }
+}
+
+#[test]
+fn run_spills_and_a_gate_fails_on_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let gate = |scenario: &str| {
+        let traces = folder.path().join(scenario);
+        let mut run = gpumemtrace();
+        run.args(["run", "--spill", "1 GiB", "-o"]).arg(&traces).arg("--");
+        succeed(
+            run.arg(simulation().join("bin/spilling")).arg(scenario).env("GPUSIM_MEMORY", "2G"),
+        );
+        let output =
+            gpumemtrace().args(["report", "--fail-on", "spill"]).arg(&traces).output().unwrap();
+        (output.status.code(), text(&output.stderr))
+    };
+    assert_eq!(gate("idle_first"), (Some(0), String::new()));
+    let (status, complaint) = gate("split");
+    assert!(status == Some(1) && complaint.contains("up to 32.0 MiB spilled"), "{complaint}");
+}
+
+#[test]
+fn a_request_beyond_the_limit_is_an_ordinary_failure() {
+    for allocator in &ALLOCATORS[..2] {
+        let mut command = common::simulated("python3");
+        command.args(["-c", "import torch; kept = torch.empty(512); torch.empty(1 << 30)"]);
+        command.envs([
+            ("GPUSIM_MEMORY", "1200M"),
+            ("GPUMEMTRACE_SPILL", "100M"),
+            ("PYTORCH_CUDA_ALLOC_CONF", allocator),
+        ]);
+        let run = record_any(&mut command);
+        assert!(!run.stderr().contains(STARTS) && run.stderr().contains("OutOfMemoryError"));
+        let report = run.report();
+        let outcomes: Vec<_> =
+            report["ooms"].as_array().unwrap().iter().map(|it| &it["outcome"]).collect();
+        assert_eq!(outcomes, ["fatal"]);
+        assert_eq!(report["processes"][0]["spilled_bytes"], 0);
+    }
+}
