@@ -36,6 +36,9 @@ def install() -> None:
     class Hook(hook_class):  # type: ignore[misc,valid-type]
         name = "gpumemtrace"
 
+        def alloc_preprocess(self, **_: int) -> None:
+            library.gpumemtrace_cupy_growing()
+
         def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **_: int) -> None:
             allocated(device_id, mem_ptr, mem_size)
 

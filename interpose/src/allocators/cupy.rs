@@ -4,6 +4,7 @@ use super::blocks;
 use super::instances::CUPY;
 use crate::agent::PythonThread;
 use crate::agent::errands::run_soon;
+use crate::spill::{self, CacheKind};
 use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,9 +34,16 @@ pub fn note_lookup(name: &CStr) {
     }
 }
 
+/// The pool is about to ask the driver.
+#[unsafe(no_mangle)]
+extern "C" fn gpumemtrace_cupy_growing() {
+    spill::cache_is_growing(CacheKind::CuPy);
+}
+
 /// With no address, the request was empty or it failed.
 #[unsafe(no_mangle)]
 extern "C" fn gpumemtrace_block_allocated(device: c_int, address: u64, size: u64) {
+    spill::cache_changed(device as u8, true, None);
     match (address, size) {
         (0, 0) => {}
         (0, _) => blocks::refused(&CUPY, device as u8, size),
@@ -45,5 +53,6 @@ extern "C" fn gpumemtrace_block_allocated(device: c_int, address: u64, size: u64
 
 #[unsafe(no_mangle)]
 extern "C" fn gpumemtrace_block_freed(device: c_int, address: u64) {
+    spill::cache_changed(device as u8, false, None);
     blocks::freed(device as u8, address);
 }

@@ -114,7 +114,7 @@ impl Instance {
         if address == 0 || size == 0 || session::current().is_none() {
             return;
         }
-        let device = driver::device_of(address).flatten();
+        let device = driver::residence(address).and_then(driver::Residence::device);
         self.device.store(device.map_or(ON_HOST, u16::from), Relaxed);
         if let Some(device) = device {
             blocks::allocated(self, device, address, size);

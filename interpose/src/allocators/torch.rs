@@ -5,6 +5,7 @@
 use super::blocks;
 use super::instances::PYTORCH;
 use crate::loader::{self, Address, Cached, Library};
+use crate::spill::{self, CacheLevels};
 use std::ffi::CStr;
 use std::mem::transmute;
 
@@ -43,6 +44,10 @@ unsafe extern "C-unwind" fn report_usage(
         None => {}
     }
     device.ordinal().inspect(|_| crate::agent::tensor_changed(size));
+    if let Some(device) = device.ordinal() {
+        let levels = CacheLevels { change: size, in_use: allocated, held: reserved };
+        spill::cache_changed(device, size >= 0, Some(levels));
+    }
     let real = REAL.get_or_find(|| find(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"));
     // SAFETY: the address is null or PyTorch's function, which has this signature.
     unsafe {
@@ -62,6 +67,7 @@ unsafe extern "C-unwind" fn report_out_of_memory(
     type Real = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
     static REAL: Cached = Cached::new();
     if let Some(device) = device.ordinal() {
+        spill::cache_refused();
         blocks::refused(&PYTORCH, device, size.unsigned_abs());
     }
     let real = REAL.get_or_find(|| find(c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"));

@@ -205,6 +205,18 @@ operations! {
         allocator: u8 as Trait,
         bytes: u64 as Number,
     },
+    /// The card had no room for the block that this thread is allocating, so `bytes` of it are in
+    /// host memory. Its `Alloc` follows, as if it were on the card.
+    Spill = 45 {
+        space: Space as Trait,
+        address: u64 as Address,
+        bytes: u64 as Number,
+    },
+    /// A block that had spilled was moved to the card.
+    SpillReturn = 46 {
+        space: Space as Trait,
+        address: u64 as Address,
+    },
     /// Device memory that the driver took, or gave back, measured around one call.
     Overhead = 64 {
         cause: OverheadCause as Trait,
@@ -287,6 +299,8 @@ impl Op {
                 | Self::Export { .. }
                 | Self::Import { .. }
                 | Self::AllocatorLimit { .. }
+                | Self::Spill { .. }
+                | Self::SpillReturn { .. }
                 | Self::Overhead { .. }
                 | Self::DeviceSample { .. }
                 | Self::ProcessSample { .. }

@@ -190,7 +190,11 @@ impl<'a> Circumstances<'a> {
         let is_in_pass = failure.is_for_tensor()
             && self.model.sites().purpose(failure.event.stack) != Purpose::Other;
         let is_new_height = in_use.saturating_add(failure.requested_bytes) > self.earlier_peak;
-        if is_in_pass && is_new_height { self.at_stake() / REST_OF_PASS_DIVISOR } else { 0 }
+        if is_in_pass && is_new_height && failure.spill().is_none() {
+            self.at_stake() / REST_OF_PASS_DIVISOR
+        } else {
+            0
+        }
     }
 
     /// Whether what the trace shows falls far short of filling the card.

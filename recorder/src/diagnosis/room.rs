@@ -2,6 +2,7 @@
 
 use crate::model::{DeviceMemory, Failure, Model, Owner};
 use crate::total;
+use gpumemtrace_capture::ledger::spill_reserve;
 use gpumemtrace_capture::{AllocatorId, MemoryKind};
 
 /// The driver can refuse a request that is a little smaller than what it calls free.
@@ -14,7 +15,7 @@ pub struct Room {
     pub available_bytes: u64,
     /// The card had room, so the allocator has a limit of its own, of at least this much.
     pub cap_bytes: Option<u64>,
-    /// The request less what was available.
+    /// The request, or all that a step which spilled went on to need, less what was available.
     pub shortfall_bytes: u64,
     pub in_use_bytes: u64,
     /// Free space in the cache of the allocator that was asked.
@@ -70,6 +71,9 @@ impl Room {
         });
         let from_driver = match (cap_bytes, card.free, card.total) {
             (Some(cap), ..) => cap - held,
+            (None, Some(free), Some(total)) if failure.spill().is_some() => {
+                free.saturating_sub(spill_reserve(total))
+            }
             (None, Some(free), _) => free,
             (None, None, total) => {
                 total.unwrap_or(0).saturating_sub(card.own()).min(requested.saturating_sub(1))
@@ -81,11 +85,14 @@ impl Room {
             false => 0,
         };
         let available_bytes = from_driver + usable_cache_bytes;
+        // What spilled shows all that the step went on to ask for.
+        let beyond = |episode| model.spill_need(episode).saturating_sub(card.in_use());
+        let wanted = failure.spill().map_or(requested, beyond);
         Self {
             available_bytes,
             usable_cache_bytes,
             cap_bytes,
-            shortfall_bytes: requested.saturating_sub(available_bytes).max(1),
+            shortfall_bytes: wanted.saturating_sub(available_bytes).max(1),
             in_use_bytes: card.in_use(),
             cached_free_bytes,
             largest_hole_bytes,

@@ -1,6 +1,7 @@
 //! Finds the out-of-memory failures, and which of them were retried with success.
 
 use crate::symbols::Symbols;
+use gpumemtrace_capture::ledger::{SpillEpisode, Spills};
 use gpumemtrace_capture::{AllocatorId, Event, MemoryKind, OUT_OF_MEMORY, Op};
 
 /// A longer list keeps the first few failures and the latest ones.
@@ -24,6 +25,7 @@ pub struct Failure {
     pub recovered: bool,
     /// The most that the allocator may hold, if it said so.
     pub(crate) limit_bytes: Option<u64>,
+    spill: Option<SpillEpisode>,
     stage: Stage,
     later_allocations: u64,
     attempts: u64,
@@ -37,6 +39,8 @@ pub struct Failure {
 pub enum FailureOutcome {
     /// The same request, or another from the same place, later succeeded.
     Retried,
+    /// Host memory served it.
+    Spilled,
     /// The program went on without it.
     Survived,
     Fatal,
@@ -62,6 +66,7 @@ impl Failure {
 
     pub fn outcome(&self) -> FailureOutcome {
         match (self.recovered, self.later_allocations) {
+            _ if self.spill.is_some() => FailureOutcome::Spilled,
             (true, _) => FailureOutcome::Retried,
             (_, SURVIVAL_ALLOCATIONS..) => FailureOutcome::Survived,
             _ => FailureOutcome::Fatal,
@@ -71,6 +76,11 @@ impl Failure {
     /// Whether the program went on to allocate much more, with or without a retry.
     pub fn was_survived(&self) -> bool {
         self.outcome() != FailureOutcome::Fatal
+    }
+
+    /// The episode that it began, if host memory served it.
+    pub fn spill(&self) -> Option<&SpillEpisode> {
+        self.spill.as_ref()
     }
 
     /// How many requests it stands for, as when cuDNN tries one workspace after another.
@@ -147,6 +157,7 @@ impl FailureLog {
             driver_bytes: for_segment.then_some(size),
             limit_bytes: self.limit.filter(|it| it.0 == allocator_of(event)).map(|it| it.1),
             recovered: false,
+            spill: None,
             later_allocations: 0,
             attempts: 1,
             has_left_line: false,
@@ -203,6 +214,41 @@ impl FailureLog {
             }
             Some(earlier) => failure.attempts += earlier.attempts,
             None => {}
+        }
+    }
+
+    /// Makes each episode one failure, in place of the refusals that made a cache empty itself.
+    pub fn add_spills(&mut self, spills: &Spills) {
+        self.omitted += spills.omitted();
+        for episode in spills.episodes() {
+            let Some((event, driver_bytes)) = episode.request() else { continue };
+            let Op::Alloc { size, .. } = event.op else { continue };
+            let is_retry = |it: &Failure| it.recovered && it.event.device == episode.device;
+            let end = episode.end.map_or(u64::MAX, |(position, _)| position);
+            self.failures
+                .retain(|it| !(is_retry(it) && (episode.position..end).contains(&it.position)));
+            let mut place = self.failures.partition_point(|it| it.position < episode.position);
+            if place > 0
+                && is_retry(&self.failures[place - 1])
+                && self.failures[place - 1].requested_bytes == size
+            {
+                place -= 1;
+                self.failures.remove(place);
+            }
+            let failure = Failure {
+                event,
+                position: episode.position,
+                requested_bytes: size,
+                driver_bytes,
+                recovered: false,
+                limit_bytes: None,
+                spill: Some(episode.clone()),
+                stage: Stage::Past,
+                later_allocations: 0,
+                attempts: 1,
+                has_left_line: true,
+            };
+            self.failures.insert(place, failure);
         }
     }
 

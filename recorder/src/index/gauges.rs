@@ -34,6 +34,8 @@ pub(crate) struct DeviceGauge {
     graph: DriverPool,
     overhead: i64,
     pub rounding: u64,
+    /// What of all this is in host memory.
+    pub spilled: u64,
     pub allocations: u64,
     /// The most that the process has held, not counting pages that PyTorch never mapped.
     pub most_held: u64,
@@ -66,7 +68,8 @@ impl DeviceGauge {
 
     /// The same, with contexts and code.
     pub fn own(&self) -> u64 {
-        self.held().saturating_add(self.rounding).saturating_add_signed(self.overhead)
+        let on_card = self.held().saturating_sub(self.spilled);
+        on_card.saturating_add(self.rounding).saturating_add_signed(self.overhead)
     }
 
     pub fn stream_ordered_idle(&self) -> u64 {
@@ -75,6 +78,12 @@ impl DeviceGauge {
 
     pub fn graph_idle(&self) -> u64 {
         self.graph.idle()
+    }
+
+    /// What has spilled is not freed into the driver's pool.
+    fn set_spilled(&mut self, bytes: u64) {
+        let gone = std::mem::replace(&mut self.spilled, bytes).saturating_sub(bytes);
+        self.stream_ordered.held -= gone.min(self.stream_ordered.idle());
     }
 
     /// A pool's sample that comes with the card's describes the same moment.
@@ -107,6 +116,7 @@ impl DeviceGauge {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Gauges {
     devices: Vec<DeviceGauge>,
+    has_spills: bool,
     pub host: Option<HostSample>,
     pub pools: super::pool_use::PoolUses,
 }
@@ -142,6 +152,10 @@ impl Gauges {
     /// Takes in an event that the ledger has taken in.
     #[inline]
     pub fn event(&mut self, event: &Event, ledger: &Ledger) {
+        if std::mem::replace(&mut self.has_spills, ledger.spills().has_any()) || self.has_spills {
+            let gauges = (0..=u8::MAX).zip(&mut self.devices);
+            gauges.for_each(|(device, gauge)| gauge.set_spilled(ledger.spills().bytes(device)));
+        }
         match event.op {
             Op::DeviceSample { lists_processes, free, total } => {
                 let gauge = self.device_mut(event.device);

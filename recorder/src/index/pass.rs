@@ -99,8 +99,9 @@ impl Index {
             checkpoints.offer(&cursor);
             meter.tick()?;
         }
-        let Pass { timeline, mut holdings, failures, calls, mut phases, transfers, .. } = pass;
+        let Pass { timeline, mut holdings, mut failures, calls, mut phases, transfers, .. } = pass;
         holdings.finish();
+        failures.add_spills(cursor.ledger().spills());
         phases.finish(cursor.ledger());
         let timeline = timeline.finish(&cursor);
         let end = cursor.into_state();

@@ -32,6 +32,8 @@ pub struct Card {
     pub libraries: Vec<(Arc<str>, u64)>,
     /// An estimate of what the driver added to those, to fill its pages.
     pub rounding: u64,
+    /// How much of the above is in host memory, and not on the card.
+    pub spilled: u64,
     /// Measured around the calls that caused it.
     pub overhead: BTreeMap<OverheadCause, u64>,
     /// Process ids, as the driver gives them, and bytes. `None` if the driver did not list them.
@@ -121,6 +123,7 @@ impl Card {
             pool: idle(Owner::Pool),
             libraries,
             rounding: gauge.rounding,
+            spilled: state.ledger.spills().bytes(device),
             overhead,
             others,
             own_measured,
@@ -165,9 +168,10 @@ impl Card {
         }
     }
 
-    /// All that the trace shows this process to hold.
+    /// All that the trace shows this process to hold on the card.
     pub fn own(&self) -> u64 {
         total(self.overhead.values().copied().chain([self.reserved(), self.rounding]))
+            .saturating_sub(self.spilled)
     }
 
     /// Without NVML there is no figure from before the first context, so its size is not known.

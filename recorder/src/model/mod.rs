@@ -32,6 +32,7 @@ mod record;
 pub(crate) mod site;
 mod site_keepers;
 mod snapshot;
+mod spills;
 mod step_size;
 pub(crate) mod steps;
 mod training;
@@ -59,6 +60,7 @@ pub use record::Record;
 pub use site::{Origin, Site, Sites};
 pub use site_keepers::SiteKeepers;
 pub use snapshot::{DeviceMemory, Hole, Owner, Segment, Snapshot};
+pub use spills::SpillCost;
 pub use step_size::{SizeChange, StepSize};
 pub use steps::Steps;
 

@@ -50,6 +50,9 @@ impl Title {
             FailureOutcome::Retried => {
                 (Severity::Warning, ", then recovered", " (a retry succeeded)")
             }
+            FailureOutcome::Spilled => {
+                (Severity::Alarm, ", and spilled", " (it spilled to host memory, and went on)")
+            }
             FailureOutcome::Survived => {
                 (Severity::Alarm, ", and went on", " (the program went on)")
             }

@@ -1,5 +1,6 @@
 //! The explanation of a failure in words: the request, the reasons with their figures, the advice.
 
+use super::spills;
 use crate::diagnosis::{
     Cause, Culprit, Evidence, Explanation, IdleHolder, NeighbourFault, Room, Unexplained,
 };
@@ -46,6 +47,7 @@ impl FailureOutcome {
     pub fn label(self) -> &'static str {
         match self {
             Self::Retried => "retried",
+            Self::Spilled => "spilled",
             Self::Survived => "survived",
             Self::Fatal => "fatal",
         }
@@ -58,7 +60,14 @@ impl Verdict {
         model.derived(index, || {
             let (failure, found) = (&model.failures()[index], Explanation::of(model, index));
             let mut reasons = vec![reason(model, index, found)];
-            if !failure.kind().is_some_and(|kind| kind.is_pinned() || kind == MemoryKind::Managed) {
+            if let Some(episode) = failure.spill() {
+                // A peak's reason is a lower bound on what is known here.
+                reasons.retain(|_| !matches!(found.evidence, Evidence::Peak { .. }));
+                reasons.extend([spills::need(model, episode, found), spills::cost(model, episode)]);
+            } else if !failure
+                .kind()
+                .is_some_and(|kind| kind.is_pinned() || kind == MemoryKind::Managed)
+            {
                 reasons.push(arithmetic(model, failure, found));
             }
             reasons.extend(found.step.as_ref().map(|step| step.sentence(model)));

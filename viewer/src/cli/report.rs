@@ -30,7 +30,7 @@ pub struct Arguments {
     /// Print every way to save time, and the whole profile of copies and managed ranges
     #[arg(long)]
     transfers: bool,
-    /// Exit with 1 on any of: leak, oom, 'peak>SIZE', late-free, unfreed, bad-free
+    /// Exit with 1 on any of: leak, oom, spill, 'peak>SIZE', late-free, unfreed, bad-free
     #[arg(long, value_name = "CONDITION", value_delimiter = ',', value_parser = condition)]
     fail_on: Vec<Condition>,
     /// Leave out what matches a line of this file, such as leak:cache.py:88 or leak:libnccl*
@@ -42,6 +42,7 @@ pub struct Arguments {
 enum Condition {
     Leak(LeakKind),
     Oom,
+    Spill,
     BadFree,
     PeakAbove(u64),
 }
@@ -57,8 +58,11 @@ fn condition(text: &str) -> Result<Condition, &'static str> {
         "late-free" | "late-freed" => Ok(Condition::Leak(LeakKind::LateFreed)),
         "unfreed" => Ok(Condition::Leak(LeakKind::Unfreed)),
         "oom" => Ok(Condition::Oom),
+        "spill" | "spills" | "spilled" => Ok(Condition::Spill),
         "bad-free" => Ok(Condition::BadFree),
-        _ => Err("the conditions are leak, oom, 'peak>SIZE', late-free, unfreed and bad-free"),
+        _ => {
+            Err("the conditions are leak, oom, spill, 'peak>SIZE', late-free, unfreed and bad-free")
+        }
     }
 }
 
@@ -77,6 +81,11 @@ impl Condition {
                 Some(format!("memory from {} {what}", leak.site.origin.brief()))
             }
             Self::Oom => report.has_failure().then(|| "memory ran out".to_owned()),
+            Self::Spill => {
+                let all = report.job.processes.iter().map(|it| it.ledger().spills().most_bytes());
+                let most = all.max().filter(|&bytes| bytes > 0)?;
+                Some(format!("up to {} spilled to the host", Bytes(most)))
+            }
             Self::BadFree => {
                 Some(format!("there is a {}", report.bad_frees.first()?.1.mistake.label()))
             }

@@ -54,6 +54,9 @@ pub struct Arguments {
     /// How long the pool keeps idle memory; by default 5s [GPUMEMTRACE_POOL_IDLE]
     #[arg(long, value_name = "TIME", value_parser = time)]
     pool_idle: Option<String>,
+    /// The most host memory to use when the card is full, such as 32G; by default off [GPUMEMTRACE_SPILL]
+    #[arg(long, value_name = "SIZE", value_parser = size_or_off)]
+    spill: Option<String>,
     /// Whether to prefetch managed memory before kernels; by default observe [GPUMEMTRACE_MANAGED]
     #[arg(long, ignore_case = true, value_parser = ["observe", "prefetch"])]
     managed: Option<String>,
@@ -70,6 +73,10 @@ pub struct Arguments {
 
 fn size(text: &str) -> Result<String, &'static str> {
     parse_size(text).map(|_| text.to_owned()).ok_or("write a size such as 500M or 2G")
+}
+
+fn size_or_off(text: &str) -> Result<String, &'static str> {
+    if gpumemtrace_capture::parse_choice(text) == "off" { Ok(text.to_owned()) } else { size(text) }
 }
 
 fn time(text: &str) -> Result<String, &'static str> {
@@ -97,6 +104,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
         ("GPUMEMTRACE_POOL_INITIAL", &arguments.pool_initial),
         ("GPUMEMTRACE_POOL_MAX", &arguments.pool_max),
         ("GPUMEMTRACE_POOL_IDLE", &arguments.pool_idle),
+        ("GPUMEMTRACE_SPILL", &arguments.spill),
         ("GPUMEMTRACE_MANAGED", &arguments.managed),
         ("GPUMEMTRACE_COUNTERS", &arguments.counters),
     ];

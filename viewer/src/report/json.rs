@@ -83,6 +83,7 @@ fn process(model: &Model) -> Value {
         },
         "transfers": Map::from_iter(transfers),
         "pool": model.pool_use(),
+        "spilled_bytes": model.ledger().spills().most_bytes(),
         "peak": {
             "bytes": peak.bytes,
             "time": seconds(peak.time),
@@ -135,6 +136,8 @@ fn failure(model: &Model, index: usize) -> Value {
            "outcome": failure.outcome(),
            "attempts": failure.attempts(),
            "recovered": failure.recovered,
+           "spilled": failure.spill().is_some(),
+           "spill": super::spills::json(model, failure),
            "survived": failure.was_survived(),
            "cause": verdict.cause,
            "contributing": Value::from_iter(contributing),

@@ -10,6 +10,7 @@ mod parts;
 pub mod phases;
 mod pool;
 pub mod snapshot;
+mod spills;
 mod text;
 pub(crate) mod transfers;
 

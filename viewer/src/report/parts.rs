@@ -88,6 +88,12 @@ pub fn card(page: &mut Page, title: &str, card: &Card) {
         let bar = "#".repeat(length as usize);
         page.line(Tone::Plain, format!("  {bytes:>9} {part:>4} {bar:<24} {}", share.label));
     }
+    if card.spilled > 0 {
+        page.line(
+            Tone::Alarm,
+            format!("  {} of this is spilled to the host.", Bytes(card.spilled)),
+        );
+    }
     if let Some(excess @ ..0) = card.remainder().filter(|it| it.unsigned_abs() > whole / 100) {
         let excess = Bytes(excess.unsigned_abs());
         page.line(
@@ -117,6 +123,7 @@ pub fn card_json(device: u8, card: &Card) -> Value {
         "used_bytes": card.used(),
         "process_bytes": card.own_measured,
         "remainder_bytes": card.remainder(),
+        "spilled_bytes": card.spilled,
         "parts": card.shares(),
         "other_processes": others,
     })

@@ -15,6 +15,9 @@ impl Ledger {
         }
         if event.status == 0 {
             self.apply_success(event, observer);
+            if self.spills.has_any() || matches!(event.op, Op::Spill { .. }) {
+                self.follow_spills(event);
+            }
         } else {
             self.totals.failed_calls = self.totals.failed_calls.saturating_add(1);
         }
@@ -147,6 +150,7 @@ impl Ledger {
         if block.space() != Space::Tensor {
             self.extra_references.remove(&block.key());
             self.settle_handle(block);
+            self.spills.remove(block.key());
             if block.is_segment() && block.space() == Space::Linear {
                 self.empty(block, observer);
             }

@@ -11,10 +11,12 @@ mod history;
 mod index;
 mod nesting;
 mod sleep;
+mod spills;
 mod totals;
 
 pub use block::{Block, Fate, Mapping, Observer};
 pub use history::{CoarseTimeline, Peak};
+pub use spills::{SpillEpisode, Spills, spill_reserve};
 pub use totals::{MemoryTotals, Totals, TransferTotals};
 
 use crate::{ContextId, Direction, HostMemory, MemoryKind, OverheadCause, Side, Space, StackId};
@@ -54,6 +56,7 @@ pub struct Ledger {
     mappings: BTreeMap<u64, Mapping>,
     contexts: BTreeMap<ContextId, Context>,
     peak: PeakTracker,
+    spills: Spills,
     timeline: CoarseTimeline,
     nesting: Nesting,
     sleepers: Sleepers,

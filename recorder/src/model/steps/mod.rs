@@ -94,7 +94,7 @@ impl Model {
         starts[starts.len().saturating_sub(most)..].iter().map(|&(position, _)| position).collect()
     }
 
-    fn step_starts_in(&self, positions: Range<u64>) -> Vec<(u64, u64)> {
+    pub(super) fn step_starts_in(&self, positions: Range<u64>) -> Vec<(u64, u64)> {
         struct Marker(FxHashSet<HolderKey>, bool);
         impl Observer for Marker {
             fn born(&mut self, block: &Block) {

@@ -5,6 +5,7 @@ use gpumemtrace_capture::MemoryKind;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_recorder::model::{DeviceMemory, Fragmentation, Moment, Record, Site, Snapshot};
 use std::cell::OnceCell;
+use std::ops::Range;
 
 /// How many events are kept on either side: enough to fill a screen.
 const CONTEXT: u64 = 150;
@@ -13,6 +14,8 @@ pub struct Present {
     pub snapshot: Snapshot,
     /// The events around the cursor.
     pub records: Vec<Record>,
+    /// The addresses that lead to host memory, in order.
+    pub spilled: Vec<Range<u64>>,
     device: u8,
     /// The program has no device memory, so its managed memory stands in.
     is_managed: bool,
@@ -34,15 +37,22 @@ impl Present {
             records.push(record);
         }
         let snapshot = model.snapshot_of(&cursor.state());
+        let spilled = cursor.ledger().spilled_addresses();
         records.extend((0..CONTEXT).map_while(|_| cursor.next_record()));
         Self {
             snapshot,
             records,
+            spilled,
             device: subject.device,
             is_managed: model.ledger().peak().bytes == 0,
             sites: OnceCell::new(),
             fragmentation: OnceCell::new(),
         }
+    }
+
+    pub fn is_spilled(&self, address: u64) -> bool {
+        let next = self.spilled.partition_point(|range| range.end <= address);
+        self.spilled.get(next).is_some_and(|range| range.contains(&address))
     }
 
     pub fn position(&self) -> u64 {

@@ -96,6 +96,7 @@ fn whereabouts(canvas: &Canvas, app: &App) -> Vec<Line<'static>> {
     }
     parts.extend(match app.at_failure() {
         Some((_, it)) if it.recovered => Some(Line::styled("! retried", theme.warning().bold())),
+        Some((_, it)) if it.spill().is_some() => Some(Line::styled("✗ spilled", theme.alarm())),
         Some(_) => Some(Line::styled("✗ failure", theme.alarm())),
         None => {
             (position == subject.peak.0).then(|| Line::styled("▲ peak", theme.warning().bold()))

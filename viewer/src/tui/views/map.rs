@@ -176,13 +176,14 @@ impl<'a> Painter<'a> {
             let (x, y) = (x as usize, y as usize);
             let block = self.block_in(&place, &pins);
             let is_start = std::mem::replace(&mut last, block.map(|it| it.serial)) != last;
+            let is_spilled = app.present.is_spilled(place.addresses.start);
             let Some(block) = block else {
                 let is_graphs = place.segment.owner == Owner::Graph;
                 canvas.put(
                     plot,
                     x,
                     y,
-                    '░',
+                    if is_spilled { '~' } else { '░' },
                     if is_graphs { theme.faint() } else { theme.warning() },
                 );
                 continue;
@@ -201,6 +202,7 @@ impl<'a> Painter<'a> {
                 (true, _) if block.size >= 2 * grid.cell_bytes => {
                     (letter(series), theme.on_series(series))
                 }
+                _ if is_spilled => ('≈', theme.series(series)),
                 _ if theme.is_solid() => ('▇', theme.series(series)),
                 _ => (theme.fill(series), theme.series(series)),
             };
@@ -243,6 +245,10 @@ impl<'a> Painter<'a> {
         }
         line.extend([Span::styled("░", theme.warning()), " hole  ◆ pins one  ".into()]);
         line.push_span(format!("cell {}", Bytes(cell_bytes)));
+        if memory.card.spilled > 0 {
+            let spilled = format!("  ≈ ~ on the host: {}", Bytes(memory.card.spilled));
+            line.push_span(Span::styled(spilled, theme.alarm()));
+        }
         if !memory.unplaced.is_empty() {
             let blocks = counted(memory.unplaced.len() as u64, "block");
             line.push_span(Span::styled(format!("  {blocks} with no address"), theme.faint()));

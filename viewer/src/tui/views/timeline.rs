@@ -114,6 +114,14 @@ fn key_line(theme: Theme, app: &App, stride: Option<usize>) -> Line<'static> {
         ('▲', theme.warning().bold(), Some("peak".to_owned())),
         ('✗', theme.alarm(), failed(false).then(|| "failure".to_owned())),
         ('▒', theme.alarm(), failed(false).then(|| "request".to_owned())),
+        (
+            '≈',
+            theme.alarm(),
+            app.subject
+                .failures()
+                .any(|(_, it)| it.spill().is_some())
+                .then(|| "spilled".to_owned()),
+        ),
         ('!', theme.warning().bold(), failed(true).then(|| "retried".to_owned())),
         ('┴', theme.faint(), steps),
     ];

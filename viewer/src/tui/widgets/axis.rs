@@ -60,11 +60,19 @@ impl Axis<'_> {
         });
         let marks = app.marks.iter().zip(['A', 'B']);
         let marks = marks.map(|(it, name)| (it.position, it.time, name, theme.accent().reversed()));
+        let episodes = subject.failures().filter_map(|(_, failure)| failure.spill());
+        let spills = episodes.flat_map(|episode| {
+            let (end, end_time) = episode.end.unwrap_or((u64::MAX, u64::MAX));
+            let during = subject.coordinate(episode.position, episode.time)
+                ..subject.coordinate(end, end_time);
+            let span = Span::Events(self.range.clone());
+            (0..self.width).filter(move |&x| during.contains(&span.edge(x, self.width)))
+        });
         let all = [peak].into_iter().chain(failures).chain(marks);
-        all.filter_map(|(position, time, glyph, style)| {
+        let points = all.filter_map(|(position, time, glyph, style)| {
             Some((self.column_of(position, time)?, glyph, style))
-        })
-        .collect()
+        });
+        spills.map(|x| (x, '≈', theme.alarm())).chain(points).collect()
     }
 
     /// Draws the line with its marks. Returns how many steps lie between two ticks, if any show.
