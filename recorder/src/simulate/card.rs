@@ -26,6 +26,8 @@ pub(super) struct Card {
     used: Cell<u64>,
     pub peak: Cell<u64>,
     pub calls: Cell<u64>,
+    /// The most that PyTorch's blocks took at once, with what it added to the requests.
+    pub most_in_blocks: Cell<u64>,
     addresses_used: Cell<u64>,
 }
 

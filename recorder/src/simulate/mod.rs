@@ -1,8 +1,13 @@
 //! Replays a trace's requests under other allocators and capacities.
 
 mod card;
+mod change;
+mod fit;
+mod forecast;
 mod policy;
 mod pooled;
+mod prospects;
+mod scenario;
 #[cfg(test)]
 mod tests;
 mod torch;
@@ -10,11 +15,22 @@ mod workload;
 
 use gpumemtrace_pool::{Backing, PAGE};
 use serde::Serialize;
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::frameworks::torch_settings::AllocatorOptions;
-use crate::model::{Failure, Model};
+pub use change::Alteration;
+pub use fit::{Fit, FitError, Prediction, SizedRun};
+pub(crate) use forecast::Forecast;
+pub use forecast::{Price, Projection};
+pub(crate) use prospects::Prospects;
+pub use scenario::Sight;
+pub use scenario::layers::RepeatedLayer;
+
+use crate::model::{Failure, Model, Moment, Owner, Segment};
 use crate::trace::Trace;
 use policy::Policy;
+use scenario::{Completion, Scenario};
 use workload::{Step, Workload};
 
 /// The split limits that are tried, beside the one that the run had.
@@ -87,21 +103,54 @@ impl Simulation {
     }
 }
 
-/// Replays each device's requests on a card of `capacity` bytes, or on what the run had.
+/// Replays each device's requests on a card of `capacity` bytes, or on what the run had. A run that
+/// failed is replayed up to its refused request.
 pub fn simulate(model: &Model, capacity: Option<u64>) -> Vec<Simulation> {
+    replay_devices(model, capacity, false).into_iter().map(|(simulation, _)| simulation).collect()
+}
+
+/// The same, but a training step that failed for good is replayed to its end, as far as that can be told.
+pub fn simulate_whole_step(model: &Model, capacity: Option<u64>) -> Vec<(Simulation, Sight)> {
+    replay_devices(model, capacity, true)
+}
+
+fn replay_devices(model: &Model, capacity: Option<u64>, goes_on: bool) -> Vec<(Simulation, Sight)> {
     let (trace, all) = (model.trace(), model.trace().positions());
-    let failure = model.fatal_failure().map(|index| model.failures()[index].position);
+    let failure = model.fatal_failure().map(|index| &model.failures()[index]);
     let end =
-        failure.map_or(all.end, |position| all.end.min(position.saturating_add(MOST_EVENTS / 2)));
+        failure.map_or(all.end, |it| all.end.min(it.position.saturating_add(MOST_EVENTS / 2)));
     let end = end.max(all.end.min(all.start.saturating_add(MOST_EVENTS)));
     let positions = end.saturating_sub(MOST_EVENTS).max(all.start)..end;
     let skipped_events = all.end - (positions.end - positions.start);
-    let workloads = workload::extract(trace, positions, failure);
-    let simulation = |(&device, workload)| Simulation {
-        skipped_events,
-        ..compare(trace, device, workload, capacity)
+    let first = positions.start;
+    let simulation = |(device, mut workload): (u8, Workload)| {
+        let mut sight = if workload.failure.is_some() { Sight::UpToRequest } else { Sight::Whole };
+        let is_final = workload.failure.is_some() && failure.is_some_and(|it| !it.was_survived());
+        if goes_on && is_final && workload.has_tensors {
+            let whole = Completion::of(Scenario::recorded(model, &workload, first));
+            if whole.sight != Sight::UpToRequest {
+                let Workload { steps, slots, .. } = whole.least.workload();
+                (workload.steps, workload.slots, sight) = (steps, slots, whole.sight);
+            }
+        }
+        (Simulation { skipped_events, ..compare(trace, device, &workload, capacity) }, sight)
     };
-    workloads.iter().map(simulation).collect()
+    workloads(model, positions, failure).into_iter().map(simulation).collect()
+}
+
+/// A failure shows which segments are private: they are empty, and PyTorch did not give them back.
+fn workloads(
+    model: &Model,
+    positions: Range<u64>,
+    failure: Option<&Failure>,
+) -> BTreeMap<u8, Workload> {
+    let private = failure.filter(|it| it.is_for_tensor()).map_or_else(Vec::new, |failure| {
+        let devices = model.snapshot(Moment::Position(failure.position)).devices.into_iter();
+        let segments =
+            devices.filter(|it| it.device == failure.event.device).flat_map(|it| it.segments);
+        segments.filter(|it: &Segment| it.owner == Owner::Graph).collect()
+    });
+    workload::extract_around(model.trace(), positions, failure.map(|it| it.position), &private)
 }
 
 /// What a replay up to a failure says of it.
@@ -115,22 +164,28 @@ pub(crate) enum Hindsight {
     Unlike,
 }
 
-pub(crate) fn hindsight(trace: &Trace, failure: &Failure) -> Hindsight {
+pub(crate) fn hindsight(model: &Model, failure: &Failure) -> Hindsight {
+    let trace = model.trace();
     if failure.position.saturating_sub(trace.positions().start) > MOST_EVENTS_FOR_A_VERDICT {
         return Hindsight::TooLong;
     }
-    let workloads = workload::extract(trace, 0..failure.position + 1, Some(failure.position));
+    let workloads = workloads(model, 0..failure.position + 1, Some(failure));
     let Some(workload) = workloads.get(&failure.event.device) else { return Hindsight::Unlike };
     let (capacity, _, outside) = capacity(workload, 0, None);
     let room = capacity.map_or(u64::MAX, |capacity| capacity.saturating_sub(outside));
-    let fits = |policy: &Policy| policy.run(workload, room).refused.is_none();
+    let fits = |policy: &Policy| {
+        let spare = if policy.drops_cache(workload) { room / SPARE_DIVISOR } else { 0 };
+        policy.run(workload, room - spare).refused.is_none()
+    };
     let recorded = recorded_policy(trace, workload);
     if workload.has_async_tensors || fits(&recorded) {
         return Hindsight::Unlike;
     }
     let usable = policies(workload, recorded).into_iter().filter(|&policy| policy != recorded);
     let mut usable: Vec<_> = usable
-        .filter_map(|policy| Some((policy, policy.settings(workload.has_tensors)?)))
+        .filter_map(|policy| {
+            Some((policy, policy.settings(workload.has_tensors, &trace.dictionary().process)?))
+        })
         .collect();
     usable.sort_by_key(|(policy, _)| match policy {
         Policy::Torch { expandable, .. } => u8::from(!expandable),
@@ -156,7 +211,7 @@ fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) 
         let least = run.refused.is_none().then(|| policy.least_room(workload, too_small, run.peak));
         Outcome {
             allocator: policy.name(),
-            settings: policy.settings(workload.has_tensors),
+            settings: policy.settings(workload.has_tensors, &trace.dictionary().process),
             as_recorded: policy == recorded && !workload.has_async_tensors,
             best: false,
             fits,
@@ -176,10 +231,17 @@ fn compare(trace: &Trace, device: u8, workload: &Workload, chosen: Option<u64>) 
 
     let comfortable =
         capacity.map_or(u64::MAX, |capacity| capacity - capacity.min(room) / SPARE_DIVISOR);
-    let usable =
-        policies.iter().zip(&mut allocators).filter(|(_, outcome)| outcome.settings.is_some());
+    // Without its cache PyTorch waits for the device at every free, which a sliver is not worth.
+    let cached = policies.iter().zip(&allocators).filter(|(it, _)| !it.drops_cache(workload));
+    let least_cached =
+        cached.filter_map(|(_, it)| it.smallest_card_bytes).min().unwrap_or(u64::MAX);
+    let is_worth_it = |policy: &Policy, outcome: &Outcome| {
+        let bar = least_cached - least_cached.saturating_sub(outside) / SPARE_DIVISOR;
+        !policy.drops_cache(workload) || outcome.smallest_card_bytes.is_some_and(|it| it <= bar)
+    };
+    let usable = policies.iter().zip(&mut allocators);
+    let usable = usable.filter(|(policy, it)| it.settings.is_some() && is_worth_it(policy, it));
     let best = usable.min_by_key(|(policy, outcome)| {
-        // A PyTorch program keeps its cache if it can: without one, every free waits for the device.
         let uncached = outcome.fits && !matches!(policy, Policy::Torch { .. });
         let shortfall = outcome.smallest_card_bytes.unwrap_or(u64::MAX).saturating_sub(comfortable);
         let cost = match policy {

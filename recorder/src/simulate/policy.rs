@@ -1,11 +1,14 @@
 //! The allocators that a workload can be replayed under, and the replay itself.
 
+use gpumemtrace_capture::definition::Process;
 use gpumemtrace_pool::{Backing, PAGE};
 
 use super::card::{Allocator, Card, Driver};
 use super::pooled::Pooled;
 use super::torch::Torch;
 use super::workload::{Route, Step, Workload};
+use crate::frameworks::torch;
+use crate::frameworks::torch_settings::AllocatorOptions;
 
 /// The smallest card is found to within this share of its size, or one page.
 const PRECISION_DIVISOR: u64 = 400;
@@ -22,6 +25,7 @@ pub(super) struct Run {
     pub refused: Option<u64>,
     pub peak: u64,
     pub calls: u64,
+    pub most_in_blocks: u64,
 }
 
 impl Policy {
@@ -42,25 +46,28 @@ impl Policy {
     }
 
     /// The variables that select it, as a shell takes them. `None` if the program cannot use it.
-    pub fn settings(self, has_tensors: bool) -> Option<String> {
+    pub fn settings(self, has_tensors: bool, process: &Process) -> Option<String> {
         let pool = match self {
             Self::Driver => "off",
             Self::Pool(Backing::Whole) => "on",
             Self::Pool(Backing::Virtual) => "vmm",
             Self::Torch { expandable, max_split_mib } => {
                 let expandable = if expandable { "True" } else { "False" };
-                let split = max_split_mib
-                    .map(|mib| format!(",max_split_size_mb:{mib}"))
-                    .unwrap_or_default();
-                return has_tensors.then(|| {
-                    format!("PYTORCH_CUDA_ALLOC_CONF=expandable_segments:{expandable}{split}")
-                });
+                let options = AllocatorOptions::of(process)
+                    .with("expandable_segments", Some(expandable))
+                    .with(torch::SPLIT_LIMIT, max_split_mib.map(|mib| mib.to_string()).as_deref());
+                return has_tensors.then(|| options.assignment());
             }
         };
         Some(format!(
             "{}GPUMEMTRACE_POOL={pool}",
             if has_tensors { "PYTORCH_NO_CUDA_MEMORY_CACHING=1 " } else { "" }
         ))
+    }
+
+    /// Whether it takes PyTorch's cache away from a program that has one.
+    pub fn drops_cache(self, workload: &Workload) -> bool {
+        workload.has_tensors && !matches!(self, Self::Torch { .. })
     }
 
     /// Replays with `room` bytes to take, up to the first refusal.
@@ -78,13 +85,21 @@ impl Policy {
                 })
             }
         };
-        Run { refused, peak: card.peak.get(), calls: card.calls.get() }
+        Run {
+            refused,
+            peak: card.peak.get(),
+            calls: card.calls.get(),
+            most_in_blocks: card.most_in_blocks.get(),
+        }
     }
 
     /// The least room that was seen to fit, between `too_small` and `enough`.
     pub fn least_room(self, workload: &Workload, mut too_small: u64, mut enough: u64) -> u64 {
-        while enough.saturating_sub(too_small) > (enough / PRECISION_DIVISOR).max(PAGE) {
-            let middle = too_small.midpoint(enough);
+        let precision = |enough: u64| (enough / PRECISION_DIVISOR).max(PAGE);
+        // The driver keeps nothing idle. Often the others keep nothing that they could give back.
+        let mut guess = Some(enough.saturating_sub(precision(enough)));
+        while self != Self::Driver && enough.saturating_sub(too_small) > precision(enough) {
+            let middle = guess.take().unwrap_or(too_small.midpoint(enough));
             match self.run(workload, middle) {
                 Run { refused: None, peak, .. } => enough = peak,
                 _ => too_small = middle,

@@ -58,6 +58,7 @@ pub(super) struct Torch<'a> {
     card: &'a Card,
     expandable: bool,
     max_split: u64,
+    in_blocks: u64,
     /// These tile every segment.
     blocks: BTreeMap<u64, Block>,
     free: BTreeSet<(Bin, u64, u64)>,
@@ -68,7 +69,7 @@ impl<'a> Torch<'a> {
     pub fn new(card: &'a Card, expandable: bool, max_split_mib: Option<u64>) -> Self {
         let (blocks, free, unmapped) = Default::default();
         let max_split = max_split_mib.map_or(u64::MAX, |mib| mib.saturating_mul(MIB));
-        Self { card, expandable, max_split, blocks, free, unmapped }
+        Self { card, expandable, max_split, in_blocks: 0, blocks, free, unmapped }
     }
 
     fn before(&self, block: Block) -> Option<Block> {
@@ -244,11 +245,14 @@ impl Allocator for Torch<'_> {
             || self.expandable
             || (size < self.max_split && block.size - size > MAX_SMALL);
         let end = if splits { block.address + size } else { block.end() };
+        self.in_blocks += end - block.address;
+        self.card.most_in_blocks.set(self.card.most_in_blocks.get().max(self.in_blocks));
         Some(self.convert(block, block.address, end, State::Used).address)
     }
 
     fn free(&mut self, address: u64) {
         if let Some(&block) = self.blocks.get(&address) {
+            self.in_blocks -= block.size;
             self.convert(block, block.address, block.end(), State::Free);
         }
     }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gpumemtrace_capture::ledger::{Block, Fate, Observer};
-use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op};
+use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
+use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, Space, StackId};
 use gpumemtrace_pool::{MAX_SHARED, PAGE};
 use rustc_hash::FxHashMap;
 
+use crate::model::Segment;
 use crate::trace::{Replay, Trace};
 
 const MOST_STREAMS: usize = 256;
@@ -18,14 +19,14 @@ pub(super) enum Route {
     Tensor,
     /// A plain `cudaMalloc`.
     Malloc,
-    /// Arrays, virtual memory and the like, which always go to the driver.
+    /// Arrays, virtual memory and graphs' private pools, which always go to the driver.
     Driver,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Request {
     pub size: u64,
-    /// A small number for the stream and graph capture, since PyTorch keeps their blocks apart.
+    /// A small number for the stream, since PyTorch keeps each one's blocks apart.
     pub stream: u16,
     pub route: Route,
     /// Names the block until it is freed.
@@ -43,10 +44,21 @@ pub(super) enum Step {
     Withdrawn,
 }
 
+/// What the trace says of the request at one step.
+#[derive(Clone, Copy)]
+pub(super) struct Birth {
+    pub step: usize,
+    pub serial: u64,
+    pub time: u64,
+    pub stack: StackId,
+    /// It fills the hole that it was given, so that it may be larger than what was asked for.
+    pub may_be_padded: bool,
+}
+
 /// The request that the recorded run was refused.
 #[derive(Clone, Copy)]
 pub(super) struct Refusal {
-    step: usize,
+    pub step: usize,
     pub request: Request,
     /// What the run held then, and the card's free and total bytes as sampled nearest to then.
     pub held: u64,
@@ -57,6 +69,8 @@ pub(super) struct Refusal {
 pub(super) struct Workload {
     pub steps: Vec<Step>,
     pub slots: u32,
+    /// One for each allocation among the steps, in order.
+    pub births: Vec<Birth>,
     pub failure: Option<Refusal>,
     pub has_tensors: bool,
     pub has_expandable_segments: bool,
@@ -75,7 +89,7 @@ pub(super) struct Workload {
     live: FxHashMap<u64, (u32, usize)>,
     spare_slots: Vec<u32>,
     expandable_starts: [Vec<u64>; 2],
-    streams: FxHashMap<(u64, bool), u16>,
+    streams: FxHashMap<u64, u16>,
 }
 
 fn whole_pages(bytes: u64) -> u64 {
@@ -103,8 +117,7 @@ impl Workload {
         self.has_tensors |= route == Route::Tensor;
         self.has_async_tensors |= route == Route::Tensor && kind != MemoryKind::Tensor;
         let next = self.streams.len() as u16;
-        let stream =
-            *self.streams.entry((stream, flags.contains(AllocFlags::IN_CAPTURE))).or_insert(next);
+        let stream = *self.streams.entry(stream).or_insert(next);
         let slot = self.spare_slots.pop().unwrap_or_else(|| {
             self.slots += 1;
             self.slots - 1
@@ -131,19 +144,44 @@ impl Workload {
         }) as u64
     }
 
-    fn born(&mut self, block: &Block) {
+    /// No allocator setting reaches a private pool, and PyTorch keeps it for as long as its graphs
+    /// live. So its segments are replayed as they were, and the tensors in them are not.
+    fn born(&mut self, block: &Block, is_private: bool) {
         self.held = self.held.saturating_add(footprint(block));
         self.pooled |= block.flags.contains(AllocFlags::POOLED);
         if block.is_segment() {
             self.has_expandable_segments |= block.kind == MemoryKind::Physical;
+            if is_private {
+                let request = self.request(block.kind, block.flags, block.size, 0);
+                self.allocate(block, Request { route: Route::Driver, ..request });
+            }
         } else if block.is_in_use() {
             // Only here: the pages that PyTorch gathers for a request that then fails are not the run's peak.
             self.peak_held = self.peak_held.max(whole_pages(self.held));
             self.under_pressure &= !block.is_tensor();
-            let stream = self.stream_of(block);
-            let request = self.request(block.kind, block.flags, block.size, stream);
-            self.live.insert(block.serial, (request.slot, self.steps.len()));
-            self.steps.push(Step::Allocate(request));
+            if !(is_private && block.kind == MemoryKind::Tensor) {
+                let stream = self.stream_of(block);
+                let request = self.request(block.kind, block.flags, block.size, stream);
+                self.allocate(block, request);
+            }
+        }
+    }
+
+    fn allocate(&mut self, block: &Block, request: Request) {
+        let (step, Block { serial, stack, born: time, .. }) = (self.steps.len(), *block);
+        self.live.insert(serial, (request.slot, step));
+        self.births.push(Birth { step, serial, time, stack, may_be_padded: false });
+        self.steps.push(Step::Allocate(request));
+    }
+
+    /// PyTorch leaves up to 1 MiB of a hole with the large tensor that it puts there.
+    fn note_padding(&mut self, serial: u64, (address, size): (u64, u64), ledger: &Ledger) {
+        if size > MAX_SHARED
+            && !self.has_expandable_segments
+            && let Some(birth) = self.births.last_mut().filter(|it| it.serial == serial)
+        {
+            let end = address.saturating_add(size);
+            birth.may_be_padded = end % PAGE == 0 || ledger.block(Space::Tensor, end).is_some();
         }
     }
 
@@ -160,14 +198,20 @@ impl Workload {
         }
     }
 
-    fn became_segment(&mut self, block: &Block) {
+    fn became_segment(&mut self, block: &Block, is_private: bool) {
         self.has_expandable_segments |= block.kind == MemoryKind::Physical;
-        if let Some((_, step)) = self.live.remove(&block.serial) {
-            self.steps[step] = Step::Withdrawn;
+        let Some(&(_, step)) = self.live.get(&block.serial) else { return };
+        match &mut self.steps[step] {
+            Step::Allocate(request) if is_private => request.route = Route::Driver,
+            step => {
+                *step = Step::Withdrawn;
+                self.live.remove(&block.serial);
+            }
         }
     }
 
-    fn refused(&mut self, event: &Event, kind: MemoryKind, flags: AllocFlags, size: u64) {
+    fn refused(&mut self, event: &Event, serial: u64) {
+        let Op::Alloc { kind, flags, size, .. } = event.op else { return };
         // A snapshot does not show the driver's refusal, only the releases that follow it.
         if let Some(last @ Step::EmptyCache) = self.steps.last_mut() {
             *last = Step::Withdrawn;
@@ -175,6 +219,10 @@ impl Workload {
         let request = self.request(kind, flags, size, event.stream);
         let (step, held, sample) = (self.steps.len(), self.held, self.sample);
         self.failure = Some(Refusal { step, request, held, sample });
+        let (time, stack) = (event.time, event.stack);
+        self.births.push(Birth { step, serial, time, stack, may_be_padded: false });
+        // Nothing is known of its life, so it ends at once.
+        self.steps.extend([Step::Allocate(request), Step::Free { slot: request.slot }]);
     }
 
     fn sampled(&mut self, free: u64, total: u64) {
@@ -183,33 +231,37 @@ impl Workload {
             self.outside.push(total.saturating_sub(free).saturating_sub(self.held));
         }
         if let Some(failure) =
-            self.failure.as_mut().filter(|f| (f.step, f.held) == (self.steps.len(), self.held))
+            self.failure.as_mut().filter(|f| (f.step + 2, f.held) == (self.steps.len(), self.held))
         {
             failure.sample = self.sample;
-        }
-    }
-
-    /// The refused request is replayed where it was made. Nothing is known of its life, so it ends at once.
-    fn insert_failure(&mut self) {
-        if let Some(Refusal { step, request, .. }) = self.failure {
-            self.steps
-                .splice(step..step, [Step::Allocate(request), Step::Free { slot: request.slot }]);
         }
     }
 }
 
 #[derive(Default)]
-struct Devices(BTreeMap<u8, Workload>);
+struct Devices<'a> {
+    workloads: BTreeMap<u8, Workload>,
+    /// In address order, the segments known to be private although no capture made them.
+    private: &'a [Segment],
+}
 
-impl Devices {
+impl Devices<'_> {
     fn of(&mut self, device: u8) -> &mut Workload {
-        self.0.entry(device).or_default()
+        self.workloads.entry(device).or_default()
+    }
+
+    fn is_private(&self, block: &Block) -> bool {
+        let after = self.private.partition_point(|it| it.address <= block.address);
+        let holds = |it: &Segment| block.address < it.end() && block.born >= it.born;
+        block.flags.contains(AllocFlags::IN_CAPTURE)
+            || self.private[..after].last().is_some_and(holds)
     }
 }
 
-impl Observer for Devices {
+impl Observer for Devices<'_> {
     fn born(&mut self, block: &Block) {
-        self.of(block.device).born(block);
+        let is_private = self.is_private(block);
+        self.of(block.device).born(block, is_private);
     }
 
     fn died(&mut self, block: &Block, _: Fate) {
@@ -217,22 +269,38 @@ impl Observer for Devices {
     }
 
     fn became_segment(&mut self, block: &Block) {
-        self.of(block.device).became_segment(block);
+        let is_private = self.is_private(block);
+        self.of(block.device).became_segment(block, is_private);
     }
 }
 
 /// The workload of each device that has one, from the events at `positions` and the blocks before.
 /// Of the failed requests it has only the one at position `failure`.
+#[cfg(test)]
 pub(super) fn extract(
     trace: &Trace,
     positions: Range<u64>,
     failure: Option<u64>,
 ) -> BTreeMap<u8, Workload> {
-    let mut devices = Devices::default();
+    extract_around(trace, positions, failure, &[])
+}
+
+/// The same, given more of the segments that are in private pools.
+pub(super) fn extract_around(
+    trace: &Trace,
+    positions: Range<u64>,
+    failure: Option<u64>,
+    private: &[Segment],
+) -> BTreeMap<u8, Workload> {
+    let mut devices = Devices { private, ..Devices::default() };
     let mut replay = Replay::at_position(trace, positions.start);
     let mut earlier: Vec<&Block> = replay.ledger().blocks().collect();
     earlier.sort_unstable_by_key(|block| block.serial);
-    earlier.into_iter().for_each(|block| devices.born(block));
+    for block in earlier {
+        devices.born(block);
+        let place = (block.address, block.size);
+        devices.of(block.device).note_padding(block.serial, place, replay.ledger());
+    }
     // The card's sample may come just after the failure that prompted it.
     let wanted = |position, event: &Event| position < positions.end || !event.op.is_call();
     while let (position, Some(event)) =
@@ -241,21 +309,23 @@ pub(super) fn extract(
     {
         replay.step(&mut devices);
         match event.op {
-            Op::Alloc { kind, flags, size, .. }
+            Op::Alloc { kind, flags, .. }
                 if event.status == OUT_OF_MEMORY
                     && (kind.is_device() || kind == MemoryKind::Tensor) =>
             {
                 let workload = devices.of(event.device);
                 workload.under_pressure |= flags.contains(AllocFlags::TORCH);
                 if failure == Some(position) {
-                    workload.refused(&event, kind, flags, size);
+                    workload.refused(&event, position);
                 }
+            }
+            Op::Alloc { kind: MemoryKind::Tensor, address, size, .. } => {
+                devices.of(event.device).note_padding(position, (address, size), replay.ledger());
             }
             Op::DeviceSample { free, total, .. } => devices.of(event.device).sampled(free, total),
             _ => {}
         }
     }
-    devices.0.values_mut().for_each(Workload::insert_failure);
-    devices.0.retain(|_, workload| !workload.steps.is_empty());
-    devices.0
+    devices.workloads.retain(|_, workload| !workload.steps.is_empty());
+    devices.workloads
 }

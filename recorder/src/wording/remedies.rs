@@ -18,9 +18,14 @@ fn release(allocator: &str) -> String {
 }
 
 impl Remedy {
-    /// One or two sentences.
-    pub fn text(&self, model: &Model) -> String {
-        match &self.fix {
+    /// What to do, without its price.
+    pub(super) fn instruction(&self, fix: &Fix, model: &Model) -> String {
+        match fix {
+            Fix::Alter(alteration) => self.altering(alteration, model),
+            Fix::Together(fixes) => {
+                let each = fixes.iter().map(|fix| self.instruction(fix, model));
+                format!("Make these changes together. {}", each.collect::<Vec<_>>().join(" "))
+            }
             Fix::StopLeak(leak) => leak.advice(model),
             Fix::CheckSize(line) => {
                 format!(
@@ -38,15 +43,9 @@ impl Remedy {
                  that cache.",
                 line.brief()
             ),
-            Fix::NoGrad(line) => format!(
-                "Run {} under torch.no_grad(): it keeps activations for a backward pass, and none \
-                 has followed it.",
+            Fix::ShrinkPass(line) => format!(
+                "Use a smaller batch, activation checkpointing or mixed precision, starting at {}.",
                 line.brief()
-            ),
-            Fix::ShrinkPass { line, trains } => format!(
-                "Use a smaller batch, activation checkpointing or mixed precision, starting at {}{}.",
-                line.brief(),
-                if *trains { "" } else { "; if no backward pass follows, use torch.no_grad()" }
             ),
             Fix::ShrinkState => {
                 "Shard, offload or quantise the weights and the optimizer's state: a \

@@ -4,7 +4,9 @@ use crate::text::{Page, Tone, wants_colour};
 use anyhow::Result;
 use gpumemtrace_capture::{Bytes, parse_size};
 use gpumemtrace_recorder::model::Model;
-use gpumemtrace_recorder::simulate::{CapacitySource, Outcome, Simulation, simulate};
+use gpumemtrace_recorder::simulate::{
+    CapacitySource, Outcome, Sight, Simulation, simulate_whole_step,
+};
 use gpumemtrace_recorder::words::{count, counted};
 use serde_json::{Value, json};
 use std::path::PathBuf;
@@ -30,18 +32,25 @@ pub struct Arguments {
     json: bool,
 }
 
-fn capacity(text: &str) -> Result<u64, &'static str> {
+pub(super) fn capacity(text: &str) -> Result<u64, &'static str> {
     let size = parse_size(text).filter(|&bytes| bytes >= 1 << 20);
     size.ok_or("expected a size of at least 1M, with its unit, such as 24G or 512 MiB")
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let job = super::load(&arguments.paths)?;
-    let replays = job.processes.iter().map(|model| (model, simulate(model, arguments.capacity)));
+    let replays =
+        job.processes.iter().map(|model| (model, simulate_whole_step(model, arguments.capacity)));
     if arguments.json {
         let processes = replays.map(|(model, devices)| {
             let (pid, path) = (model.process().pid, model.trace().path().to_string_lossy());
-            json!({ "pid": pid, "path": path, "devices": devices })
+            let devices = devices.iter().map(|(simulation, sight)| {
+                let mut device = json!(simulation);
+                device["lower_bound"] = sight.is_lower_bound().into();
+                device["basis"] = (*sight != Sight::Whole).then(|| sight.sentence()).into();
+                device
+            });
+            json!({ "pid": pid, "path": path, "devices": Value::from_iter(devices) })
         });
         let report = json!({ "schema": 1, "processes": Value::from_iter(processes) });
         super::print(format!("{report:#}\n"))?;
@@ -53,30 +62,34 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn process(page: &mut Page, model: &Model, devices: &[Simulation]) {
+fn process(page: &mut Page, model: &Model, devices: &[(Simulation, Sight)]) {
     let name = model.name();
     if devices.is_empty() {
         page.section(Tone::Heading, format!("{name}: no device allocations to replay"));
     }
-    for simulation in devices {
+    for &(ref simulation, sight) in devices {
         let (requests, peak) =
             (counted(simulation.requests, "request"), Bytes(simulation.peak_requested_bytes));
+        let least = if sight.is_lower_bound() { "at least " } else { "" };
         page.section(
             Tone::Heading,
-            format!("{name}, GPU {}: {requests}, needing {peak} at the peak", simulation.device),
+            format!(
+                "{name}, GPU {}: {requests}, needing {least}{peak} at the peak",
+                simulation.device
+            ),
         );
-        page.paragraph(Tone::Plain, "", premises(simulation));
-        table(page, simulation);
+        page.paragraph(Tone::Plain, "", premises(simulation, sight));
+        table(page, simulation, sight);
         if simulation.is_unlike_the_run() {
             page.section(
                 Tone::Alarm,
                 "The replay does not fail as the run did, so trust only large differences.",
             );
         } else if let Some(best) = simulation.best() {
-            advice(page, best);
+            advice(page, simulation, best, least);
         }
     }
-    let skipped = devices.first().map_or(0, |simulation| simulation.skipped_events);
+    let skipped = devices.first().map_or(0, |(simulation, _)| simulation.skipped_events);
     let missing = skipped.saturating_add(model.ledger().totals().lost_events);
     if missing > 0 {
         let note =
@@ -85,7 +98,7 @@ fn process(page: &mut Page, model: &Model, devices: &[Simulation]) {
     }
 }
 
-fn premises(simulation: &Simulation) -> String {
+fn premises(simulation: &Simulation, sight: Sight) -> String {
     let capacity = Bytes(simulation.capacity_bytes.unwrap_or(0));
     let mut text = match simulation.capacity_source {
         CapacitySource::Chosen => format!("Replayed on a card of {capacity}."),
@@ -102,17 +115,15 @@ fn premises(simulation: &Simulation) -> String {
         outside => format!(" The context and other processes take {} of a card.", Bytes(outside)),
     };
     if let Some(failed) = simulation.failed_request_bytes {
-        text += &format!(
-            " The refused request of {} is included, but not what the program would have gone on to ask.",
-            Bytes(failed)
-        );
+        text +=
+            &format!(" The refused request of {} is included. {}", Bytes(failed), sight.sentence());
     }
     text + &format!(" The run itself reserved {}.", Bytes(simulation.recorded_peak_reserved_bytes))
 }
 
-fn table(page: &mut Page, simulation: &Simulation) {
+fn table(page: &mut Page, simulation: &Simulation, sight: Sight) {
     let row = |[name, fits, card, peak, calls, remark]: [&str; 6]| {
-        format!("  {name:<30} {fits:<4} {card:>14} {peak:>14} {calls:>13}  {remark}")
+        format!("  {name:<29} {fits:<6} {card:>13} {peak:>14} {calls:>13}  {remark}")
     };
     page.line(Tone::Plain, "");
     page.line(
@@ -129,20 +140,30 @@ fn table(page: &mut Page, simulation: &Simulation) {
         };
         let (peak, calls) =
             (Bytes(outcome.peak_reserved_bytes).to_string(), count(outcome.driver_calls));
-        let (tone, fits) = if outcome.fits { (Tone::Plain, "yes") } else { (Tone::Alarm, "no") };
+        let (tone, fits) = match outcome.fits {
+            true if sight.is_lower_bound() => (Tone::Plain, "so far"),
+            true => (Tone::Plain, "yes"),
+            false => (Tone::Alarm, "no"),
+        };
         page.line(tone, row([&outcome.allocator, fits, &card, &peak, &calls, remark]));
     }
 }
 
-fn advice(page: &mut Page, best: &Outcome) {
+fn advice(page: &mut Page, simulation: &Simulation, best: &Outcome, at_least: &str) {
+    let fits_uncached = simulation.allocators.iter().any(|it| it.fits && it.settings.is_some());
+    let nothing =
+        if fits_uncached { "Nothing fits that keeps PyTorch's cache" } else { "Nothing fits" };
     match best.smallest_card_bytes {
         None => return page.section(Tone::Alarm, "No card is large enough."),
         Some(least) if !best.fits => page.section(
             Tone::Alarm,
-            format!("Nothing fits. It takes a card of {}, with:", Bytes(least)),
+            format!("{nothing}. It takes a card of {at_least}{}, with:", Bytes(least)),
         ),
         Some(_) if best.as_recorded => {
             return page.section(Tone::Good, "Best: the settings that the run had.");
+        }
+        Some(_) if !at_least.is_empty() => {
+            page.section(Tone::Heading, "Best, as far as the replay goes:")
         }
         Some(_) => page.section(Tone::Good, "Best:"),
     }

@@ -13,7 +13,7 @@ use gpumemtrace_capture::AllocatorId;
 /// A pool that cannot be seen into is worth shrinking if it has one part in this many of the memory.
 const OPAQUE_POOL_DIVISOR: u64 = 4;
 
-pub(crate) fn for_failure(
+pub(super) fn for_failure(
     at: &Circumstances,
     evidence: &Evidence,
     first: Option<&Culprit>,
@@ -48,13 +48,18 @@ pub(crate) fn for_failure(
         fixes.push(Fix::RaiseCap { allocator: at.failure.allocator(), card_free_bytes });
     }
     let remedy = |fix| {
-        let fits = matches!(fix, Fix::ReplayedSettings(_)).then_some(true);
         let saves_bytes = match (&fix, evidence) {
             (Fix::StopLeak(leak), _) => Some(leak.site.bytes),
             (Fix::ReleaseIdle(_), Evidence::Idle { bytes, .. }) => Some(*bytes),
             _ => None,
         };
-        Remedy { fix, saves_bytes, fits }
+        let fits = match fix {
+            Fix::ReplayedSettings(_) => Some(true),
+            // Earlier steps fitted before it had grown.
+            Fix::StopLeak(_) => (saves_bytes >= Some(at.room.shortfall_bytes)).then_some(true),
+            _ => None,
+        };
+        Remedy { fix, saves_bytes, fits, replayed: None }
     };
     fixes.into_iter().map(remedy).collect()
 }
@@ -70,11 +75,7 @@ fn for_peak(at: &Circumstances, site: &Site, pass_bytes: u64, state_bytes: u64) 
     } else if at.failure.is_in_fixed_pool() {
         vec![Fix::HoldLess(line)]
     } else if pass_bytes > in_use / 2 {
-        let trains = at.model.last_backward_before(at.failure.position).is_some();
-        let no_grad =
-            is_forward && trains && at.model.awaits_no_backward(site, at.failure.position);
-        let no_grad = no_grad.then(|| Fix::NoGrad(line.clone()));
-        no_grad.into_iter().chain([Fix::ShrinkPass { line, trains }]).collect()
+        vec![Fix::ShrinkPass(line)]
     } else if state_bytes > in_use / 2 {
         vec![Fix::ShrinkState]
     } else if let Some(&tally) = at.model.overheads().first().filter(|_| overhead > in_use) {
@@ -113,7 +114,7 @@ fn for_holes(at: &Circumstances, holder: IdleHolder, first: Option<&Culprit>) ->
         && !at.model.ledger().has_pluggable_pool();
     let guess = (is_pytorch && !has_expandable_segments(at)).then_some(Fix::ExpandableSegments);
     if is_pytorch || !matches!(holder, IdleHolder::Allocator(_)) {
-        match hindsight(at.model.trace(), at.failure) {
+        match hindsight(at.model, at.failure) {
             Hindsight::Fits(settings) => fixes.push(Fix::ReplayedSettings(settings)),
             Hindsight::NothingFits => fixes.push(Fix::NoSettingFits),
             Hindsight::TooLong => fixes.extend(guess.into_iter().chain([Fix::Simulate])),

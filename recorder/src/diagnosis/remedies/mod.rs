@@ -1,12 +1,17 @@
 //! What to change, as data.
 
 mod by_cause;
+mod priced;
 
-pub(super) use by_cause::for_failure;
-
+use super::circumstances::Circumstances;
+use super::{Culprit, Evidence};
 use super::{IdleHolder, Leak, NeighbourFault, OpaquePool, Unexplained};
-use crate::model::{Neighbour, Origin, Tally};
+use crate::model::{Model, Neighbour, Origin, Tally};
+use crate::simulate::{Alteration, Price, Projection, Prospects, Sight};
 use gpumemtrace_capture::AllocatorId;
+use gpumemtrace_capture::index::holdings::HolderKey;
+use priced::{Candidate, Pricer};
+use rustc_hash::FxHashSet;
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
@@ -16,23 +21,132 @@ pub struct Remedy {
     /// `None` where the trace does not tell.
     pub saves_bytes: Option<u64>,
     pub fits: Option<bool>,
+    /// The replay that gave those, if one did.
+    pub replayed: Option<Replayed>,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Replayed {
+    pub price: Price,
+    pub pricing: Arc<Pricing>,
+}
+
+/// What all the remedies for one failure, or for the peak, were priced against.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Pricing {
+    pub sight: Sight,
+    /// The most in use, had the run gone on unchanged.
+    pub need_bytes: u64,
+    /// What the program's requests may take, at least.
+    pub room_bytes: Option<u64>,
+    pub unchanged: Projection,
+    /// The recorded batch, if the tensors' shapes show it.
+    pub batch: Option<u64>,
+    pub(crate) knows_precision: bool,
+    pub(crate) prospects: Prospects,
+}
+
+impl Pricing {
+    fn is_surely_training(&self) -> bool {
+        self.sight == Sight::LikeEarlierStep && self.prospects.fullest_pass.is_some_and(|it| it.1)
+    }
+}
+
+impl Remedy {
+    /// What would lower the peak of a run. The first call replays the steps around it.
+    pub fn for_peak(model: &Model) -> &[Self] {
+        struct ForPeak(Vec<Remedy>);
+        let priced = || {
+            let blocks =
+                Vec::from_iter(model.ledger().blocks_at_peak().filter(|it| it.is_tensor()));
+            let pricer = (!blocks.is_empty()
+                && model.main_allocator() == AllocatorId::PYTORCH
+                && !model.peak_was_dropped())
+            .then(|| Pricer::new(model, None, &blocks))
+            .flatten();
+            ForPeak(pricer.map_or_else(Vec::new, |pricer| pricer.ranked(&[])))
+        };
+        &model.derived(0, priced).0
+    }
+}
+
+/// Of a run's failures, only this many of the last are priced: each takes many replays.
+const MOST_PRICED_FAILURES: usize = 3;
+
+/// The best first: what answers the cause, and then what makes the job smaller.
+pub(super) fn for_failure(
+    at: &Circumstances,
+    evidence: &Evidence,
+    first: Option<&Culprit>,
+) -> Vec<Remedy> {
+    let mut by_cause = by_cause::for_failure(at, evidence, first);
+    let later = at.model.failures()[at.index + 1..].iter().filter(|it| !it.recovered);
+    let is_priced =
+        at.failure.by_torch() && !at.failure.recovered && later.count() < MOST_PRICED_FAILURES;
+    let blocks = Vec::from_iter(at.memory.blocks());
+    let Some(pricer) =
+        is_priced.then(|| Pricer::new(at.model, Some(at.failure), &blocks)).flatten()
+    else {
+        return by_cause;
+    };
+    let leak = at.leaked.first().and_then(|site| at.leak_of(site)).filter(|it| it.object.is_none());
+    let releases = Vec::from_iter(leak.map(|leak| {
+        let holders: FxHashSet<_> = at.leaks.iter().flat_map(|leak| &leak.holders).collect();
+        let leaked =
+            blocks.iter().filter(|it| HolderKey::of(it).is_some_and(|key| holders.contains(&key)));
+        Candidate::release(Fix::StopLeak(Box::new(leak.clone())), leaked.copied())
+    }));
+    match evidence {
+        // More room only delays a leak.
+        Evidence::Leak(_) => {
+            let is_seen = pricer.sight() == Sight::LikeEarlierStep;
+            return releases
+                .first()
+                .filter(|_| is_seen)
+                .map_or(by_cause, |it| vec![pricer.remedy(std::slice::from_ref(it))]);
+        }
+        Evidence::Idle { .. } | Evidence::PrivatePool { .. } => return by_cause,
+        _ => {}
+    }
+    let priced = pricer.ranked(&releases);
+    let expands = |it: &Remedy| matches!(it.fix, Fix::Alter(Alteration::ExpandableSegments));
+    let one_fits = priced.iter().any(|it| it.fits == Some(true));
+    by_cause.retain(|it| match it.fix {
+        Fix::ShrinkPass(_) | Fix::ShrinkState | Fix::HoldLess(_) => priced.is_empty(),
+        Fix::ShrinkRequest(_) => !one_fits,
+        Fix::ShortenGeneration(_) => {
+            !priced.iter().flat_map(|it| &it.replayed).any(|it| it.pricing.is_surely_training())
+        }
+        // That a setting lets the request through does not mean that the step would end.
+        Fix::ReplayedSettings(_) | Fix::ExpandableSegments => {
+            pricer.sight() == Sight::UpToRequest && !priced.iter().any(expands)
+        }
+        _ => true,
+    });
+    let comes_first = |it: &Remedy| match it.fix {
+        Fix::ShortenGeneration(_) | Fix::CheckSize(_) | Fix::ReplayedSettings(_) => true,
+        Fix::RaiseCap { .. } => false,
+        _ => !matches!(evidence, Evidence::Peak { .. } | Evidence::Holes { .. }) || !one_fits,
+    };
+    let (before, after): (Vec<_>, Vec<_>) = by_cause.into_iter().partition(comes_first);
+    [before, priced, after].concat()
 }
 
 /// A change to the program or its settings. An [`Origin`] is the line at which to make it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Fix {
+    /// One that a replay priced.
+    Alter(Alteration),
+    /// Several, of which none is enough alone.
+    Together(Vec<Fix>),
     StopLeak(Box<Leak>),
     CheckSize(Arc<Origin>),
     ShrinkRequest(Arc<Origin>),
     ShortenGeneration(Arc<Origin>),
-    /// The program trains elsewhere, and no backward pass has followed this line.
-    NoGrad(Arc<Origin>),
-    ShrinkPass {
-        line: Arc<Origin>,
-        /// Whether a backward pass was seen in the run.
-        trains: bool,
-    },
+    ShrinkPass(Arc<Origin>),
     ShrinkState,
     LookAtDriverMemory(Tally),
     HoldLess(Arc<Origin>),

@@ -1,0 +1,151 @@
+//! Mixed precision, as `torch.autocast` has it: the weights stay in float32.
+//!
+//! A trace has no data flow. So each operator is taken to read the result of the one before it.
+
+use crate::frameworks::torch_training::OperatorKind;
+use crate::model::Purpose;
+use crate::simulate::scenario::{INSTANT, Life, NEVER, Scenario, TensorUse};
+use rustc_hash::FxHashSet;
+
+/// A tensor this many times smaller than the one before it is a statistic, not a result.
+const STATISTICS_DIVISOR: u64 = 16;
+/// A product that is this many times smaller than its weight's operator's last result is no new input.
+const VECTOR_DIVISOR: u64 = 16;
+
+/// The types of one forward pass, as it goes.
+#[derive(Default)]
+struct Flow {
+    /// The last result, and whether it is in float32.
+    last: Option<(usize, bool)>,
+    /// The sizes of the float32 tensors that sums add to, such as a transformer's residual stream.
+    streams: FxHashSet<u64>,
+    /// The float32 tensor that the current run of products reads.
+    source: Option<Life>,
+}
+
+pub(super) fn apply(scenario: &mut Scenario) {
+    let weights: Vec<Life> = scenario.having(TensorUse::Weight).copied().collect();
+    let mean = crate::total(weights.iter().map(|it| it.size)) / weights.len().max(1) as u64;
+    let mut added = Vec::new();
+    for pass in scenario.passes.clone() {
+        let lives = scenario.born_between(pass.start, pass.end);
+        let recorded = scenario.lives[lives.clone()].to_vec();
+        let mut flow = Flow::default();
+        let mut wide_sizes = FxHashSet::default();
+        let mut products: Vec<Life> = Vec::new();
+        for (index, life) in lives.clone().zip(&recorded).filter(|it| it.1.scales) {
+            let kind = scenario.traits(life).operator;
+            if life.usage == TensorUse::BackwardScratch && !scenario.traits(life).recomputes {
+                let is_wide = matches!(kind, OperatorKind::Loss | OperatorKind::Precise)
+                    || wide_sizes.contains(&life.size);
+                scenario.lives[index].scale(if is_wide { 1.0 } else { 0.5 });
+                continue;
+            } else if scenario.purpose(life) == Purpose::Other && kind != OperatorKind::Loss {
+                continue;
+            }
+            if kind == OperatorKind::Loss {
+                wide_sizes.insert(life.size);
+            } else if kind == OperatorKind::Weighted && life.born < pass.forward_end() {
+                products.push(*life);
+            }
+            flow.step(scenario, index, &recorded[..], lives.start, &mut added);
+        }
+        // Each weight's copy is made as it is first used, and lasts until its gradient is due.
+        let matrices = weights.iter().filter(|it| it.size >= mean / VECTOR_DIVISOR);
+        let matrices: Vec<_> = matrices.collect();
+        let (first, last) = pass.backward.unwrap_or((pass.end, pass.end));
+        for (number, weight) in matrices.iter().enumerate().filter(|_| !products.is_empty()) {
+            let user = products[number * products.len() / matrices.len()];
+            let way = (number + 1) as f64 / matrices.len() as f64;
+            let died = if first == NEVER { NEVER } else { last - (last - first) * way + 0.5 };
+            let usage = if pass.backward.is_some() { TensorUse::Saved } else { TensorUse::Passing };
+            added.push(Life {
+                size: weight.size / 2,
+                scales: false,
+                usage,
+                ..user.twin(user.born - INSTANT, died)
+            });
+        }
+    }
+    scenario.add(added);
+}
+
+impl Flow {
+    fn step(
+        &mut self,
+        scenario: &mut Scenario,
+        index: usize,
+        recorded: &[Life],
+        offset: usize,
+        added: &mut Vec<Life>,
+    ) {
+        let life = recorded[index - offset];
+        let kind = scenario.traits(&life).operator;
+        let before = self.last.map(|(index, is_wide)| (index, recorded[index - offset], is_wide));
+        let was_wide = before.is_none_or(|it| it.2);
+        let is_same_call = before.is_some_and(|it| {
+            scenario.traits(&it.1).lines == scenario.traits(&life).lines
+                && scenario.traits(&it.1).operator == kind
+                && it.1.traits != life.traits
+        });
+        let is_extra = before.is_some_and(|it| match kind {
+            OperatorKind::Dropout => life.size <= it.1.size / 3,
+            OperatorKind::MaxPool => is_same_call,
+            _ => life.size < it.1.size / STATISTICS_DIVISOR && kind != OperatorKind::Weighted,
+        });
+        if is_extra {
+            return;
+        }
+        let is_wide = match kind {
+            OperatorKind::Weighted | OperatorKind::Product | OperatorKind::UnfusedAttention => {
+                if let Some((input, recorded, true)) = before {
+                    // What the product saves is its own copy, and the original can go.
+                    self.source = Some(recorded);
+                    let is_own_result = scenario.traits(&recorded).saves_result;
+                    if !is_own_result {
+                        scenario.lives[input].died = recorded.died.min(life.born + 4.0);
+                    }
+                } else if kind != OperatorKind::Weighted
+                    || before.is_some_and(|it| scenario.traits(&it.1).operator != kind)
+                {
+                    self.source = None;
+                }
+                if let Some(source) = self.source.filter(|_| !is_same_call) {
+                    added.push(Life {
+                        size: source.size / 2,
+                        layer: life.layer,
+                        ..source.twin(life.born - INSTANT, source.died.max(life.born + 0.5))
+                    });
+                }
+                false
+            }
+            OperatorKind::Precise | OperatorKind::Loss => {
+                if let Some((input, recorded, false)) = before {
+                    // The operator reads a float32 copy, which it saves in place of the original.
+                    scenario.lives[input].died = recorded.died.min(life.born + 4.0);
+                    let saves_input = recorded.usage == TensorUse::Saved;
+                    let died = if saves_input { recorded.died } else { life.born + 0.5 };
+                    if !saves_input {
+                        scenario.lives[input].died = recorded.died;
+                    }
+                    added.push(Life {
+                        layer: life.layer,
+                        ..recorded.twin(life.born - INSTANT, died)
+                    });
+                }
+                self.streams.insert(life.size);
+                true
+            }
+            OperatorKind::Lookup => {
+                self.streams.insert(life.size);
+                true
+            }
+            OperatorKind::Sum => was_wide || self.streams.contains(&life.size),
+            _ => was_wide,
+        };
+        if !is_wide {
+            scenario.lives[index].scale(0.5);
+        }
+        self.last = Some((index, is_wide));
+    }
+}

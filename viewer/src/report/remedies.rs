@@ -1,0 +1,132 @@
+//! Remedies as a table, and as JSON.
+
+use super::Report;
+use super::parts::extended;
+use crate::text::{Page, Tone};
+use gpumemtrace_capture::Bytes;
+use gpumemtrace_recorder::diagnosis::{Explanation, Fix, Pricing, Remedy};
+use gpumemtrace_recorder::model::Model;
+use gpumemtrace_recorder::simulate::{Alteration, RepeatedLayer};
+use serde_json::{Value, json};
+
+/// The rows that the first screen has room for, under their heading.
+const BRIEF_ROWS: usize = 4;
+const NARROWEST_TITLE: usize = 36;
+pub const NOTHING_PRICED: &str =
+    "Nothing that a replay can price: that takes the passes of a PyTorch model around the peak.";
+
+/// A table of at most five lines, if there is a choice of priced remedies; then how to make the
+/// best of those, and each that has no price.
+pub fn brief(page: &mut Page, model: &Model, remedies: &[Remedy]) {
+    if remedies.iter().filter_map(Remedy::pricing).count() < 2 {
+        return advise(page, remedies.iter().map(|it| it.advice(model)));
+    }
+    table(page, model, remedies, BRIEF_ROWS);
+    let best = remedies.iter().position(|it| it.replayed.is_some());
+    let worded =
+        remedies.iter().enumerate().filter(|(at, it)| Some(*at) == best || it.replayed.is_none());
+    advise(page, worded.map(|(_, it)| it.text(model)));
+    if let Some(pricing) = remedies.iter().find_map(Remedy::pricing) {
+        let bound = pricing.sight.is_lower_bound().then(|| pricing.sight.sentence() + " ");
+        let note = format!(
+            "{}. {}`report --remedies` has every fix.",
+            pricing.need(),
+            bound.unwrap_or_default()
+        );
+        page.paragraph(Tone::Faint, "  ", note);
+    }
+}
+
+fn advise(page: &mut Page, sentences: impl Iterator<Item = String>) {
+    for (index, sentence) in sentences.enumerate() {
+        page.paragraph(Tone::Plain, if index == 0 { "  Try: " } else { "   Or: " }, sentence);
+    }
+}
+
+fn table(page: &mut Page, model: &Model, remedies: &[Remedy], most: usize) {
+    let rows = remedies.iter().filter_map(|remedy| Some((remedy.title(model)?, remedy)));
+    let rows: Vec<_> = rows.take(most).collect();
+    let Some(width) =
+        rows.iter().map(|(title, _)| title.chars().count().max(NARROWEST_TITLE)).max()
+    else {
+        return;
+    };
+    page.line(Tone::Faint, format!("  {:<width$} {:>9}  fits?", "fix", "saves"));
+    for (title, remedy) in rows {
+        let saves = remedy.saves_bytes.filter(|&it| it > 0).map(|it| Bytes(it).to_string());
+        let tone = if remedy.fits == Some(true) { Tone::Good } else { Tone::Plain };
+        page.line(
+            tone,
+            format!(
+                "  {title:<width$} {:>9}  {}",
+                saves.as_deref().unwrap_or("-"),
+                remedy.verdict()
+            ),
+        );
+    }
+}
+
+impl Report<'_> {
+    /// For `report --remedies`: the whole table for the failure, or else for the peak, and how to
+    /// make each change.
+    pub fn remedies_text(&self, colour: bool) -> String {
+        let (mut page, model) = (Page::new(colour), self.diagnosis.focus);
+        let (title, remedies) = match self.diagnosis.failure {
+            Some(index) => ("What would make it fit", &Explanation::of(model, index).remedies[..]),
+            None => ("What would lower the peak", Remedy::for_peak(model)),
+        };
+        page.section(Tone::Heading, format!("{title}{}", self.within(model)));
+        if let Some(pricing) = remedies.iter().find_map(Remedy::pricing) {
+            page.paragraph(
+                Tone::Plain,
+                "  ",
+                format!("{}. {}", pricing.need(), pricing.sight.sentence()),
+            );
+            page.line(Tone::Plain, "");
+            table(&mut page, model, remedies, usize::MAX);
+            page.line(Tone::Plain, "");
+        } else if remedies.is_empty() {
+            page.paragraph(Tone::Plain, "  ", NOTHING_PRICED);
+        }
+        advise(&mut page, remedies.iter().map(|it| it.text(model)));
+        page.into_text()
+    }
+}
+
+pub fn json(model: &Model, remedies: &[Remedy]) -> Value {
+    Value::from_iter(remedies.iter().map(|remedy| {
+        let parts = remedy.fix.parts().iter();
+        let changes = parts.filter_map(|fix| Some(change(fix, remedy.pricing()?)));
+        json!({
+            "action": remedy.fix.action(),
+            "text": remedy.text(model),
+            "saves_bytes": remedy.saves_bytes,
+            "fits": remedy.fits,
+            "basis": remedy.basis(),
+            "peak_bytes": remedy.replayed.as_ref().map(|it| it.price.peak_bytes),
+            "changes": Value::from_iter(changes),
+        })
+    }))
+}
+
+/// What a script needs to make one change.
+fn change(fix: &Fix, pricing: &Pricing) -> Value {
+    let (module, class) = match pricing.layer() {
+        Some(RepeatedLayer::Named { path, class }) => (Some(path), Some(class)),
+        _ => (None, None),
+    };
+    let details = match fix {
+        &Fix::Alter(Alteration::SmallerBatch { share }) => {
+            json!({ "share": share, "batch": pricing.batch_at(share), "accumulates": pricing.accumulates() })
+        }
+        Fix::Alter(Alteration::Checkpointing) => json!({ "module": module, "class": class }),
+        Fix::Alter(Alteration::Shard { ranks }) => {
+            json!({ "ranks": ranks, "module": module, "class": class })
+        }
+        Fix::Alter(Alteration::Spread { cards }) => json!({ "cards": cards }),
+        Fix::Alter(Alteration::FusedOptimizer) => json!({ "optimizer": "fused" }),
+        Fix::Alter(Alteration::LeanOptimizer) => json!({ "optimizer": "adafactor" }),
+        _ => json!({}),
+    };
+    extended(json!({ "action": fix.action() }), details)
+}
