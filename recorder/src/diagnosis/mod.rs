@@ -22,7 +22,7 @@ pub use evidence::{Evidence, IdleHolder, NeighbourFault, Unexplained};
 pub use explanation::{Cause, Culprit, Explanation};
 pub use growth::{Excuse, Excused, Leak, LeakKind, Outlook, Sample};
 pub use opaque_pools::OpaquePool;
-pub use remedies::{Fix, Remedy};
+pub use remedies::{Fix, Pricing, Remedy, Replayed};
 pub use room::Room;
 pub use suppressions::{Suppressions, Topic};
 pub use unseen::Unseen;

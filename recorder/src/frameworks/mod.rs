@@ -9,6 +9,7 @@ mod rmm;
 mod tensorflow;
 pub(crate) mod torch;
 pub(crate) mod torch_settings;
+pub(crate) mod torch_training;
 pub(crate) mod transformers;
 
 use gpumemtrace_capture::definition::Process;

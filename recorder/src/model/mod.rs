@@ -35,7 +35,6 @@ mod snapshot;
 mod spills;
 mod step_size;
 pub(crate) mod steps;
-mod training;
 
 pub use crate::index::calls::{ContextRecord, Tallied, Tally};
 pub use crate::index::cursor::{Cursor, Moment, State};

@@ -3,7 +3,7 @@
 use crate::frameworks::{Work, jax, torch, transformers};
 use crate::symbols::{Frame, FrameKind, backward_operator};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     Model,
@@ -12,6 +12,7 @@ pub enum Purpose {
     Forward,
     /// Gradients and the backward pass's temporaries.
     Backward,
+    #[default]
     Other,
 }
 

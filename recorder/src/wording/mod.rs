@@ -8,6 +8,7 @@ pub mod keepers;
 mod leaks;
 mod notes;
 mod remedies;
+mod remedies_priced;
 mod spills;
 mod steps;
 mod verdict;

@@ -76,7 +76,7 @@ impl Verdict {
                 reasons.push("Events were lost, so these figures may be off.".to_owned());
             }
             let Explanation { cause, contributing, culprits, room, card, .. } = found.clone();
-            let advice = found.remedies.iter().map(|remedy| remedy.text(model)).collect();
+            let advice = found.remedies.iter().map(|remedy| remedy.advice(model)).collect();
             let request = request(model, failure);
             Self { cause, contributing, culprits, room, card, request, reasons, advice }
         })

@@ -6,6 +6,7 @@ mod demo;
 mod diff;
 mod doctor;
 mod export;
+mod fit;
 mod lib_path;
 mod manual;
 mod moment;
@@ -56,6 +57,7 @@ enum Command {
     LibPath(lib_path::Arguments),
     Doctor(doctor::Arguments),
     Simulate(simulate::Arguments),
+    Fit(fit::Arguments),
     Export(export::Arguments),
     Completions(manual::Completions),
     Man(manual::ManPage),
@@ -73,6 +75,7 @@ pub fn main(bundle: &Bundle) -> ExitCode {
         Command::LibPath(arguments) => lib_path::run(arguments, bundle),
         Command::Doctor(arguments) => doctor::run(arguments, bundle),
         Command::Simulate(arguments) => simulate::run(arguments),
+        Command::Fit(arguments) => fit::run(arguments),
         Command::Export(arguments) => export::run(arguments),
         Command::Completions(arguments) => manual::completions(arguments, Arguments::command()),
         Command::Man(_) => manual::man(Arguments::command()),

@@ -30,6 +30,9 @@ pub struct Arguments {
     /// Print every way to save time, and the whole profile of copies and managed ranges
     #[arg(long)]
     transfers: bool,
+    /// Print every fix for the failure, or for the peak, with what it saves and whether the job then fits
+    #[arg(long)]
+    remedies: bool,
     /// Exit with 1 on any of: leak, oom, spill, 'peak>SIZE', late-free, unfreed, bad-free
     #[arg(long, value_name = "CONDITION", value_delimiter = ',', value_parser = condition)]
     fail_on: Vec<Condition>,
@@ -109,6 +112,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let report = Report::new(&job, suppressions);
     super::print(match arguments.json {
         true => format!("{:#}\n", report.json()),
+        false if arguments.remedies => report.remedies_text(wants_colour(&std::io::stdout())),
         false if arguments.transfers => report.transfers_text(wants_colour(&std::io::stdout())),
         false => report.text(wants_colour(&std::io::stdout())),
     })?;

@@ -222,7 +222,5 @@ fn verdict(page: &mut Page, model: &Model, index: usize) {
         }
     }
     page.line(Tone::Plain, "");
-    for (index, advice) in verdict.advice.iter().enumerate() {
-        page.paragraph(Tone::Plain, if index == 0 { "  Try: " } else { "   Or: " }, advice);
-    }
+    super::remedies::brief(page, model, &found.remedies);
 }

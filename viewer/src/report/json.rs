@@ -6,7 +6,7 @@ use super::{Report, anatomy};
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::{Direction, StackId};
 use gpumemtrace_recorder::analysis::{BadFree, Leak, LeakKind, Tally};
-use gpumemtrace_recorder::diagnosis::{Excused, Explanation};
+use gpumemtrace_recorder::diagnosis::{Excused, Explanation, Remedy};
 use gpumemtrace_recorder::model::{Gpu, Job, Model};
 use gpumemtrace_recorder::wording::Title;
 use serde_json::{Map, Value, json};
@@ -90,6 +90,7 @@ fn process(model: &Model) -> Value {
             "anatomy": anatomy::json(model, model.anatomy_at_peak()),
             "step": step(model, peak.position),
             "purposes": model.sites().purposes(model.ledger().blocks_at_peak()),
+            "remedies": super::remedies::json(model, Remedy::for_peak(model)),
         },
         "steps": steps,
         "phases": super::phases::json(model),
@@ -144,6 +145,7 @@ fn failure(model: &Model, index: usize) -> Value {
            "request": verdict.request,
            "reasons": verdict.reasons,
            "advice": verdict.advice,
+           "remedies": super::remedies::json(model, &found.remedies),
            "anatomy": anatomy::json(model, &found.anatomy),
     "step": step(model, failure.position + 1),
            "room": verdict.room,

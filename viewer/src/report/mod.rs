@@ -9,6 +9,7 @@ mod memory;
 mod parts;
 pub mod phases;
 mod pool;
+pub(crate) mod remedies;
 pub mod snapshot;
 mod spills;
 mod text;

@@ -42,7 +42,7 @@ pub struct Leak {
     pub freed_by: StackId,
     /// Its blocks get larger, not more.
     pub is_regrown: bool,
-    pub(super) holders: Vec<HolderKey>,
+    pub(crate) holders: Vec<HolderKey>,
     /// Equal for the leaks of one site, device and kind of memory.
     pub(super) site_key: u64,
 }
