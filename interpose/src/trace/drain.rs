@@ -8,6 +8,7 @@ use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::record::Record;
 use gpumemtrace_capture::ring::{Outcome, Ring, Slot};
 use gpumemtrace_capture::writer::Writer;
+use gpumemtrace_stacks::prefetch;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::park_timeout;
 use std::time::{Duration, Instant};
@@ -20,6 +21,8 @@ const IN_FILE_RING_DELAY: Duration = Duration::from_secs(10);
 const LOCAL_RING_DELAY: Duration = Duration::from_millis(750);
 /// A free can wait for the GPU for any time, and must not hold up other threads' events.
 const PATIENCE_WITH_PENDING: Duration = Duration::from_millis(10);
+
+const READ_AHEAD: u64 = 12;
 
 /// How many slots make a chunk: a power of two.
 pub fn chunk_slots(ring: &Ring) -> u64 {
@@ -80,6 +83,8 @@ impl Drain {
     fn read_chunk(&mut self, end: u64, closing: bool) -> bool {
         let end = end.min(self.sealed + chunk_slots(&self.ring));
         while self.read < end {
+            // It is still in the cache of the core that wrote it.
+            prefetch(self.ring.slot_address(end.min(self.read + READ_AHEAD) - 1));
             match self.ring.read(self.read, &mut self.payload) {
                 Slot::Record { outcome, slots } => {
                     match Record::parse(&self.payload, outcome) {

@@ -26,17 +26,19 @@ const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
 const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_micros(100);
 
+/// What every event reads comes first, in two lines of the cache.
+#[repr(C, align(128))]
 pub struct Trace {
     ring: Ring<'static>,
-    clock: Clock,
-    recorder: OnceLock<Thread>,
-    /// The ring's tail when a hook last gave up waiting. None waits again until it has moved.
-    stalled_at: AtomicU64,
     /// Lost events that no `Gap` marks yet.
     unmarked: AtomicU64,
     /// Launches that no `Launched` counts yet.
     launches: AtomicU64,
     last_launch_stream: AtomicU64,
+    clock: Clock,
+    recorder: OnceLock<Thread>,
+    /// The ring's tail when a hook last gave up waiting. None waits again until it has moved.
+    stalled_at: AtomicU64,
     last_thread_id: AtomicU32,
     finished: AtomicBool,
 }
@@ -72,6 +74,13 @@ impl Trace {
     #[inline(always)]
     pub fn now(&self) -> u64 {
         self.clock.now()
+    }
+
+    /// The time of an event that is about to be written. The ring's head is fetched meanwhile.
+    #[inline(always)]
+    pub fn prepare(&self) -> u64 {
+        prefetch(self.ring.head_address());
+        self.now()
     }
 
     pub fn new_thread_id(&self) -> ThreadId {
@@ -134,9 +143,7 @@ impl Trace {
             self.mark_gap(event.time);
         }
         if self.launches.load(Relaxed) != 0 && event.op.can_wait_for_kernels() {
-            let op = Op::Launched { count: self.launches.swap(0, Relaxed) };
-            let (time, stream) = (event.time, self.last_launch_stream.load(Relaxed));
-            self.write(&Event { time, device: event.device, stream, op, ..Event::default() });
+            self.mark_launches(event.time, event.device);
         }
         let position = self.append(EventWords::new(&RawEvent::from(event)).as_slice(), outcome);
         if position.is_none() {
@@ -144,6 +151,13 @@ impl Trace {
             self.unmarked.fetch_add(1, Relaxed);
         }
         position
+    }
+
+    #[inline(never)]
+    fn mark_launches(&self, time: u64, device: u8) {
+        let op = Op::Launched { count: self.launches.swap(0, Relaxed) };
+        let stream = self.last_launch_stream.load(Relaxed);
+        self.write(&Event { time, device, stream, op, ..Event::default() });
     }
 
     #[cold]
@@ -165,7 +179,7 @@ impl Trace {
         let slots =
             self.ring.append(words, outcome).or_else(|| self.wait_and_append(words, outcome))?;
         // The recorder read it last, and the next event's lock would wait for it to come back.
-        prefetch(self.ring.addresses(slots.end)[1]);
+        prefetch(self.ring.slot_address(slots.end));
         // The one system call on this path, once in a chunk's worth of events.
         if slots.start ^ slots.end >= drain::chunk_slots(&self.ring) {
             self.wake_recorder();

@@ -84,7 +84,10 @@ impl Forecast {
             None => self.history.push(pattern),
         }
         (self.end, self.expected) = ((self.end + 1) % HISTORY, (matched + 1) % HISTORY);
-        // The program now runs for long enough to fetch it from anywhere.
+        // The program now runs for long enough to fetch all this from anywhere.
+        for position in [self.end, self.expected] {
+            prefetch(self.history.as_ptr().wrapping_add((position + 8) % HISTORY));
+        }
         if let Some(next) = self.history.get(self.expected) {
             let first = self.cells.as_ptr().wrapping_add(next.0 as usize);
             (0..4).for_each(|line| prefetch(first.wrapping_add(8 * line)));

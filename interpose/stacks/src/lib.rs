@@ -124,13 +124,13 @@ impl Stacks {
 
     /// The calling thread's stack, without this library's frames. [`StackId::NONE`] if there is
     /// nothing to record, or if `define` failed.
-    #[inline]
+    #[inline(always)]
     pub fn capture(&self, thread: &mut ThreadStacks, define: Define) -> StackId {
         self.take(thread, false, define)
     }
 
     /// The same, with a number of its own for each of PyTorch's modules that it runs in.
-    #[inline]
+    #[inline(always)]
     pub fn capture_with_modules(&self, thread: &mut ThreadStacks, define: Define) -> StackId {
         self.take(thread, true, define)
     }

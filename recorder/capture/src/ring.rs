@@ -154,10 +154,15 @@ impl<'a> Ring<'a> {
         Some(start..start + count)
     }
 
-    /// Where the claim of a slot is made, and where the slot at `position` lies: for prefetching.
+    /// For prefetching, as is the next.
     #[inline]
-    pub fn addresses(&self, position: u64) -> [*const AtomicU64; 2] {
-        [&self.control[HEAD], &self.slot(position)[0]]
+    pub fn head_address(&self) -> *const AtomicU64 {
+        &self.control[HEAD]
+    }
+
+    #[inline]
+    pub fn slot_address(&self, position: u64) -> *const AtomicU64 {
+        self.slot(position).as_ptr()
     }
 
     /// Completes a pending record. False if someone else did so first.

@@ -63,7 +63,7 @@ def threads(bench):
         require_whole(bench)
         added[count] = times["traced"] - times["untraced"]
         show(f"{count} thread(s)", f"{added[count]:.0f} ns", f"added to each call of {times['untraced']:.0f} ns")
-    return show_target("8 threads over one", added[8] / added[1], at_most=2)
+    return show_target("8 threads over one", added[8] / added[1], at_most=1.5)
 
 
 @benchmark()

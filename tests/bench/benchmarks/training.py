@@ -61,72 +61,52 @@ def step_times(shape, variants, copies, rounds, steps):
     return result
 
 
-class Switched:
-    """A process that times each recorder by turns, once it is told to."""
-
-    def __init__(self, bench, name, options, env=None):
-        self.bench, self.name = bench, name
-        self.process = subprocess.Popen(
-            [sys.executable, PROGRAMS / "switched.py", *options],
-            env={**os.environ, "OMP_NUM_THREADS": "1", **bench.preload(name), **(env or {})},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def wait_until_warm(self):
-        self.process.stdout.readline()
-
-    def measure(self):
-        """Each contender's seconds, round by round."""
-        pin(self.process)
-        result = json.loads(self.process.communicate("\n")[0])
-        (process,) = self.bench.processes(self.name)
-        recorded = process["memory"]["tensor"]["allocations"]
-        if recorded != result["recorded_tensors"] or process["lost_events"]:
-            raise RuntimeError(f"the switch is faulty: {recorded} of {result['recorded_tensors']} tensors recorded")
-        return {name: [statistics.mean(steps) for steps in rounds] for name, rounds in result["seconds"].items()}
-
-
-def added_over_history(processes):
-    """Shows what each contender adds to the untraced turn of its round, and returns ours over PyTorch's."""
-    for process in processes:
-        process.wait_until_warm()
-    measured = [process.measure() for process in processes]
-    rounds = {name: [seconds for times in measured for seconds in times[name]] for name in measured[0]}
-    untraced = rounds.pop("untraced")
-    usual, added = statistics.median(untraced), {}
-    show("untraced", f"{1e3 * usual:.2f} ms", f"in {len(untraced)} rounds")
-    for name, times in rounds.items():
-        differences = [traced - plain for traced, plain in zip(times, untraced)]
-        low, added[name], high = statistics.quantiles(differences)
-        error = 1.57 * (high - low) / len(differences) ** 0.5  # 95%, as in a notched box plot
-        note = f"± {1e3 * error:.3f}: {added[name] / usual:+.1%}; the mean is {1e3 * statistics.mean(differences):+.3f}"
+def added_over_history(bench, options, env=None):
+    """Shows what each recorder adds to the untraced step beside it, and returns ours over PyTorch's."""
+    process = subprocess.Popen(
+        [sys.executable, PROGRAMS / "switched.py", *options],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **bench.preload("traces"), **(env or {})},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    process.stdout.readline()
+    pin(process)
+    result = json.loads(process.communicate("\n")[0])
+    added = {}
+    for name, pairs in result["pairs"].items():
+        usual = statistics.median(untraced for untraced, _ in pairs)
+        low, added[name], high = statistics.quantiles(traced - untraced for untraced, traced in pairs)
+        error = 1.57 * (high - low) / len(pairs) ** 0.5  # 95%, as in a notched box plot
+        note = f"± {1e3 * error:.3f}: {added[name] / usual:+.1%} of {1e3 * usual:.2f} ms, in {len(pairs)} pairs"
         show(name, f"{1e3 * added[name]:+.3f} ms", note)
+    (trace,) = bench.processes("traces")
+    recorded = trace["memory"]["tensor"]["allocations"]
+    if recorded != result["recorded_tensors"] or trace["lost_events"]:
+        raise RuntimeError(f"the switch is faulty: {recorded} of {result['recorded_tensors']} tensors were recorded")
     return added["gpumemtrace"] / added["history"]
 
 
 @benchmark(GPU, "torch")
 def launch_bound(bench):
-    """GPT-2 with 6 layers of width 256, batch 4x128, with the recorders switched within each process"""
-    options = ["launch-bound", "--rounds=30", "--parts"]
-    ratio = added_over_history([Switched(bench, f"traces-{copy}", options) for copy in range(2)])
+    """GPT-2 with 6 layers of width 256, batch 4x128, with the recorders switched within one process"""
+    ratio = added_over_history(bench, ["launch-bound", "--seconds=45"])
     show_target("our added time over PyTorch's", ratio, at_most=0.1, form="{:.3f}")
 
 
 @benchmark(GPU, "torch")
 def python_stacks(bench):
     """The same, with Python frames only in both"""
-    options = ["launch-bound", "--rounds=60", "--stacks=python"]
-    ratio = added_over_history([Switched(bench, "traces", options, {"GPUMEMTRACE_STACKS": "python"})])
+    ratio = added_over_history(
+        bench, ["launch-bound", "--seconds=45", "--stacks=python"], {"GPUMEMTRACE_STACKS": "python"}
+    )
     show("our added time over PyTorch's", f"{ratio:.3f}")
 
 
 @benchmark(GPU, "torch", "transformers")
 def generation(bench):
     """One token of a Llama with 6 layers of width 512, under Transformers' `generate`"""
-    ratio = added_over_history([Switched(bench, "traces", ["generation", "--rounds=40"])])
-    show("our added time over PyTorch's", f"{ratio:.3f}")
+    show("our added time over PyTorch's", f"{added_over_history(bench, ['generation', '--seconds=25']):.3f}")
 
 
 @benchmark(GPU, "torch")

@@ -1,17 +1,19 @@
-"""Times a workload under each recorder by turns, within one process, and prints the times as JSON.
+"""Times pairs of steps, one untraced and one under a recorder, within one process, and prints them as JSON.
 
-Processes differ by 5%, and neighbouring steps by far less. libgpumemtrace.so is preloaded, and is switched off by
-writing a jump to the real function over the start of each of its hooks, so that none of its code runs. x86-64 only.
+Processes differ by 5%, and many pairs of neighbouring steps average that out. libgpumemtrace.so is preloaded, and is
+switched off by writing a jump to the real function over the start of each hook, so that none of its code runs. x86-64 only.
 """
 
 import argparse
 import ctypes
+import itertools
 import json
 import mmap
 import os
 import random
 import re
 import sys
+import time
 from pathlib import Path
 
 import gpt
@@ -39,16 +41,15 @@ class Hooks:
 
 
 def find_hooks():
-    """The hook on PyTorch's allocator, and those on the driver."""
     path = re.search(r"[^: ]*libgpumemtrace[^: ]*", os.environ["LD_PRELOAD"])[0]
     ours, driver, c10 = map(ctypes.CDLL, (path, "libcuda.so.1", Path(torch.__file__).parent / "lib/libc10.so"))
     look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
     hooked_dlsym, dlsym = look_up(("dlsym", ours)), look_up(("dlsym", libc))
-    pairs = []
+    pairs = [(dlsym(ours._handle, REPORT_TENSOR), dlsym(c10._handle, REPORT_TENSOR))]
     for name in set(re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", Path(path).read_bytes())):
         if (real := dlsym(driver._handle, name)) and (export := dlsym(ours._handle, name)):
             pairs += [(hook, real) for hook in {export, hooked_dlsym(driver._handle, name)} - {real}]
-    return Hooks([(dlsym(ours._handle, REPORT_TENSOR), dlsym(c10._handle, REPORT_TENSOR))]), Hooks(pairs)
+    return Hooks(pairs)
 
 
 def tensors_made():
@@ -58,31 +59,33 @@ def tensors_made():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=[*gpt.SHAPES, "generation"])
-    parser.add_argument("--rounds", type=int, required=True)
+    parser.add_argument("--seconds", type=float, required=True)
     parser.add_argument("--stacks", default="all", help="of PyTorch's history")
-    parser.add_argument("--parts", action="store_true", help="also time each kind of hook alone")
     arguments = parser.parse_args()
     step = gpt.generation() if arguments.workload == "generation" else gpt.training(arguments.workload)
     for _ in range(10):
         step()
-    tensor_hook, driver_hooks = find_hooks()
-    contenders = {"untraced": [], "gpumemtrace": [tensor_hook, driver_hooks], "history": []}
-    if arguments.parts:
-        contenders |= {"tensor hook": [tensor_hook], "driver hooks": [driver_hooks]}
+    hooks, unrecorded = find_hooks(), 0
+
+    def turn(recorder):
+        nonlocal unrecorded
+        hooks.switch(recorder == "gpumemtrace")
+        torch.cuda.memory._record_memory_history("all" if recorder == "history" else None, stacks=arguments.stacks)
+        before, seconds = tensors_made(), step()
+        unrecorded += 0 if recorder == "gpumemtrace" else tensors_made() - before
+        return seconds
+
     print(flush=True)
     sys.stdin.readline()
-
-    times, unrecorded = {name: [] for name in contenders}, 0
-    for _ in range(arguments.rounds):
-        for name in random.sample(list(contenders), len(contenders)):
-            for hooks in (tensor_hook, driver_hooks):
-                hooks.switch(hooks in contenders[name])
-            torch.cuda.memory._record_memory_history("all" if name == "history" else None, stacks=arguments.stacks)
-            before = tensors_made()
-            # The first step fills the caches.
-            times[name].append([step() for _ in range(3)][1:])
-            unrecorded += 0 if tensor_hook in contenders[name] else tensors_made() - before
-    print(json.dumps({"seconds": times, "recorded_tensors": tensors_made() - unrecorded}))
+    pairs = {"gpumemtrace": [], "history": []}
+    # The history adds ten times as much, and needs fewer pairs to be known as well.
+    recorders = itertools.cycle(["history", *["gpumemtrace"] * 7])
+    end = time.monotonic() + arguments.seconds
+    while time.monotonic() < end:
+        recorder = next(recorders)
+        seconds = {name: turn(name) for name in random.sample([None, recorder], 2)}
+        pairs[recorder].append([seconds[None], seconds[recorder]])
+    print(json.dumps({"pairs": pairs, "recorded_tensors": tensors_made() - unrecorded}))
 
 
 if __name__ == "__main__":
