@@ -1,7 +1,7 @@
 //! Completed calls outlive the process, and no trouble of the recorder's reaches the program.
 
 use crate::common::{LIBRARY, Recorded, example, preload, record_any, simulated, simulation};
-use crate::support::{allocated_sizes, example_library, preloading, undisturbed};
+use crate::support::{allocated_sizes, assert_has_line, example_library, preloading, undisturbed};
 use gpumemtrace_recorder::trace::{Damage, Ended, Trace};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -44,6 +44,15 @@ fn every_completed_call_survives_a_kill_or_a_crash() {
     assert_died_with_all(&record_any(&mut allocating(1, "kill")), libc::SIGKILL, 1);
     assert_died_with_all(&record_any(&mut allocating(MANY, "kill")), libc::SIGKILL, MANY);
     assert_died_with_all(&record_any(&mut allocating(100, "crash")), libc::SIGABRT, 100);
+}
+
+#[test]
+fn a_failure_and_its_stack_find_room_in_a_full_ring() {
+    let mut program = example("long_run");
+    program.arg("100000");
+    let report = on_disk_that("stalls", program).report();
+    assert!(report["processes"][0]["lost_events"].as_u64().unwrap() > 10_000);
+    assert_has_line(&report["ooms"][0]["stack"], "long_run.c", "fatal");
 }
 
 #[test]

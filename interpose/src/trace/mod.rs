@@ -11,7 +11,7 @@ use file::TraceFile;
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::record::{EventWords, definition_words};
 use gpumemtrace_capture::ring::{Outcome, Ring};
-use gpumemtrace_capture::{Definition, Event, Op, RawEvent, ThreadId};
+use gpumemtrace_capture::{Definition, Event, OUT_OF_MEMORY, Op, RawEvent, ThreadId};
 use gpumemtrace_stacks::prefetch;
 use std::io;
 use std::path::Path;
@@ -25,6 +25,9 @@ const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_millis(100);
 /// After this the process exits regardless. The ring still has what the recorder did not write.
 const LONGEST_WAIT_AT_EXIT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_micros(100);
+/// The last slots of a full ring are kept for failures, and those before them for their stacks.
+const SPARED_BY_DEFINITIONS: u64 = 64;
+const SPARED_BY_EVENTS: u64 = 256;
 
 /// What every event reads comes first, in two lines of the cache.
 #[repr(C, align(128))]
@@ -44,7 +47,7 @@ pub struct Trace {
 }
 
 /// The place of an event whose call has not returned yet.
-pub struct Pending(u64);
+pub struct PendingEvent(u64);
 
 impl Trace {
     /// Creates this process's trace in `folder`, and starts the recorder thread.
@@ -89,7 +92,8 @@ impl Trace {
 
     /// False if there was no room for it.
     pub fn define(&self, definition: &Definition) -> bool {
-        self.append(&definition_words(definition), Some(Outcome::default())).is_some()
+        let words = definition_words(definition);
+        self.append(&words, Some(Outcome::default()), SPARED_BY_DEFINITIONS).is_some()
     }
 
     #[inline(always)]
@@ -110,13 +114,13 @@ impl Trace {
 
     /// Gives an event its place before its call is made.
     #[inline]
-    pub fn begin(&self, event: &Event) -> Option<Pending> {
-        self.append_event(event, None).map(Pending)
+    pub fn begin(&self, event: &Event) -> Option<PendingEvent> {
+        self.append_event(event, None).map(PendingEvent)
     }
 
     /// False if the recorder could not wait any longer for the outcome.
     #[inline]
-    pub fn complete(&self, pending: Pending, outcome: Outcome) -> bool {
+    pub fn complete(&self, pending: PendingEvent, outcome: Outcome) -> bool {
         self.ring.complete(pending.0, outcome)
     }
 
@@ -139,13 +143,15 @@ impl Trace {
 
     #[inline(always)]
     fn append_event(&self, event: &Event, outcome: Option<Outcome>) -> Option<u64> {
+        let spared = if event.status == OUT_OF_MEMORY { 0 } else { SPARED_BY_EVENTS };
         if self.unmarked.load(Relaxed) != 0 {
-            self.mark_gap(event.time);
+            self.mark_gap(event.time, spared);
         }
         if self.launches.load(Relaxed) != 0 && event.op.can_wait_for_kernels() {
             self.mark_launches(event.time, event.device);
         }
-        let position = self.append(EventWords::new(&RawEvent::from(event)).as_slice(), outcome);
+        let position =
+            self.append(EventWords::new(&RawEvent::from(event)).as_slice(), outcome, spared);
         if position.is_none() {
             self.ring.lost().fetch_add(1, Relaxed);
             self.unmarked.fetch_add(1, Relaxed);
@@ -161,13 +167,13 @@ impl Trace {
     }
 
     #[cold]
-    fn mark_gap(&self, time: u64) {
+    fn mark_gap(&self, time: u64, spared: u64) {
         let lost = self.unmarked.swap(0, Relaxed);
         let gap = RawEvent::from(&Event { time, op: Op::Gap { lost }, ..Event::default() });
         if lost > 0
             && self
                 .ring
-                .append(EventWords::new(&gap).as_slice(), Some(Outcome::default()))
+                .append_sparing(EventWords::new(&gap).as_slice(), Some(Outcome::default()), spared)
                 .is_none()
         {
             self.unmarked.fetch_add(lost, Relaxed);
@@ -175,9 +181,11 @@ impl Trace {
     }
 
     #[inline(always)]
-    fn append(&self, words: &[u64], outcome: Option<Outcome>) -> Option<u64> {
-        let slots =
-            self.ring.append(words, outcome).or_else(|| self.wait_and_append(words, outcome))?;
+    fn append(&self, words: &[u64], outcome: Option<Outcome>, spared: u64) -> Option<u64> {
+        let slots = self
+            .ring
+            .append_sparing(words, outcome, spared)
+            .or_else(|| self.wait_and_append(words, outcome, spared))?;
         // The recorder read it last, and the next event's lock would wait for it to come back.
         prefetch(self.ring.slot_address(slots.end));
         // The one system call on this path, once in a chunk's worth of events.
@@ -192,13 +200,14 @@ impl Trace {
         &self,
         words: &[u64],
         outcome: Option<Outcome>,
+        spared: u64,
     ) -> Option<std::ops::Range<u64>> {
         let since = Instant::now();
         while self.stalled_at.load(Relaxed) != self.ring.tail() {
             self.wake_recorder();
             sleep(POLL);
             let tail = self.ring.tail();
-            if let Some(slots) = self.ring.append(words, outcome) {
+            if let Some(slots) = self.ring.append_sparing(words, outcome, spared) {
                 return Some(slots);
             } else if since.elapsed() >= LONGEST_WAIT_FOR_ROOM {
                 self.stalled_at.store(tail, Relaxed);

@@ -3,8 +3,8 @@
 use crate::Define;
 use crate::merge::Merged;
 use crate::module_calls::ModuleCalls;
-use crate::native::{Module, Site};
-use crate::python::{CalledModule, Line};
+use crate::native::{LoadedModule, ReturnSite};
+use crate::python::{ModuleObject, PythonLine};
 use gpumemtrace_capture::definition::{self, Frame, Stack};
 use gpumemtrace_capture::{Definition, FrameId, ModuleCallId, ModuleId, NameId, StackId};
 use rustc_hash::FxHashMap;
@@ -90,7 +90,7 @@ impl Interner {
     pub fn in_modules(
         &mut self,
         plain: StackId,
-        modules: &[CalledModule],
+        modules: &[ModuleObject],
         define: Define,
     ) -> Option<StackId> {
         let mut call = ModuleCallId::NONE;
@@ -126,14 +126,14 @@ impl Interner {
     fn line(
         &mut self,
         kind: fn(NameId, NameId, u32) -> Frame,
-        line: &Line,
+        line: &PythonLine,
         define: Define,
     ) -> Option<FrameId> {
         let (function, file) = (self.name(&line.function, define)?, self.name(&line.file, define)?);
         self.frame(kind(function, file, line.number), define)
     }
 
-    fn native(&mut self, site: &Site, define: Define) -> Option<FrameId> {
+    fn native(&mut self, site: &ReturnSite, define: Define) -> Option<FrameId> {
         if site.id.load(Relaxed) == 0 {
             let module = site.module.map_or(Some(ModuleId::NONE), |it| self.module(it, define))?;
             let name = site.name.as_ref().map_or(Some(NameId::NONE), |it| self.name(it, define))?;
@@ -143,7 +143,7 @@ impl Interner {
         Some(FrameId(site.id.load(Relaxed)))
     }
 
-    fn module(&mut self, module: &Module, define: Define) -> Option<ModuleId> {
+    fn module(&mut self, module: &LoadedModule, define: Define) -> Option<ModuleId> {
         if module.id.load(Relaxed) == 0 {
             let id = ModuleId(self.modules + 1);
             let (path, build_id) = (module.path.clone(), module.build_id.clone());
@@ -173,7 +173,8 @@ mod tests {
 
     #[test]
     fn stacks_survive_sharing_and_refused_definitions() {
-        let lines = [1, 2, 3].map(|number| Line { function: "f".into(), file: "a".into(), number });
+        let lines =
+            [1, 2, 3].map(|number| PythonLine { function: "f".into(), file: "a".into(), number });
         let (dictionary, calls) = (RefCell::new(Dictionary::default()), Cell::new(0));
         let define = |definition: &Definition| {
             calls.set(calls.get() + 1);
@@ -209,10 +210,10 @@ mod tests {
             true
         };
         let mut interner = Interner::default();
-        let line = Line { function: "f".into(), file: "a".into(), number: 1 };
+        let line = PythonLine { function: "f".into(), file: "a".into(), number: 1 };
         let plain = interner.stack(&[Merged::Python(&line)], &define).unwrap();
         let mut call = |number: usize| {
-            let module = CalledModule { address: 64, class: format!("Class{number}") };
+            let module = ModuleObject { address: 64, class: format!("Class{number}") };
             (interner.in_modules(plain, &[module], &define).unwrap(), defined.get())
         };
         let calls: Vec<_> = (0..80_000).map(&mut call).collect();

@@ -15,7 +15,7 @@ pub use native::prefetch;
 use forecast::{Forecast, Pattern};
 use gpumemtrace_capture::{Definition, NameId, StackId};
 use interner::Interner;
-use native::{Registers, Sites, Unwinder};
+use native::{Registers, ReturnSites, Unwinder};
 use python::{Interpreter, Keys, LineTables, ModuleCodes, Waiter};
 use rustc_hash::FxHashMap;
 use std::ops::ControlFlow;
@@ -40,7 +40,7 @@ pub type Define<'a> = &'a dyn Fn(&Definition) -> bool;
 /// The stacks and names of one trace. A forked child must make its own.
 pub struct Stacks {
     mode: StackMode,
-    sites: Sites,
+    sites: ReturnSites,
     interner: Mutex<Interner>,
 }
 
@@ -119,7 +119,7 @@ impl ThreadStacks {
 
 impl Stacks {
     pub fn new(mode: StackMode) -> Self {
-        Self { mode, sites: Sites::default(), interner: Mutex::default() }
+        Self { mode, sites: ReturnSites::default(), interner: Mutex::default() }
     }
 
     /// The calling thread's stack, without this library's frames. [`StackId::NONE`] if there is

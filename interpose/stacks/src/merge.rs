@@ -1,26 +1,27 @@
 //! Puts Python frames at their places among native ones.
 
-use crate::native::{NativeFrame, Site};
-use crate::python::{Call, Line};
+use crate::native::{NativeFrame, ReturnSite};
+use crate::python::{InterpreterRun, PythonLine};
 use gpumemtrace_capture::MAX_STACK_DEPTH;
 
 pub enum Merged<'a> {
-    Native(&'static Site),
-    Python(&'a Line),
-    Waiting(&'a Line),
+    Native(&'static ReturnSite),
+    Python(&'a PythonLine),
+    Waiting(&'a PythonLine),
 }
 
 /// All innermost first. The interpreter's own frames give way to the Python frames they run.
 pub fn merge<'a>(
     native: &[NativeFrame],
-    mut calls: &'a [Call],
-    waiting: &'a [Line],
+    mut calls: &'a [InterpreterRun],
+    waiting: &'a [PythonLine],
 ) -> Vec<Merged<'a>> {
-    let lines = |calls: &'a [Call]| calls.iter().flat_map(|call| &call.lines).map(Merged::Python);
+    let lines =
+        |calls: &'a [InterpreterRun]| calls.iter().flat_map(|call| &call.lines).map(Merged::Python);
     let has_python = lines(calls).next().is_some();
     let mut merged = Vec::with_capacity(native.len() + waiting.len());
     for frame in native {
-        let runs = |call: &Call| match call.anchor {
+        let runs = |call: &InterpreterRun| match call.anchor {
             Some(anchor) => (frame.low..frame.high).contains(&anchor),
             None => frame.site.name.as_deref() == Some("_PyEval_EvalFrameDefault"),
         };

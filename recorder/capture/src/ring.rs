@@ -134,8 +134,19 @@ impl<'a> Ring<'a> {
         payload: &[u64],
         outcome: Option<Outcome>,
     ) -> Option<std::ops::Range<u64>> {
+        self.append_sparing(payload, outcome, 0)
+    }
+
+    /// The same, but the last `spared` slots count as full.
+    #[inline(always)]
+    pub fn append_sparing(
+        &self,
+        payload: &[u64],
+        outcome: Option<Outcome>,
+        spared: u64,
+    ) -> Option<std::ops::Range<u64>> {
         let count = payload.len().div_ceil(PAYLOAD_WORDS).max(1) as u64;
-        let limit = self.tail() + self.capacity();
+        let limit = self.tail() + self.capacity().saturating_sub(spared);
         let claim = |head: u64| (head + count <= limit).then_some(head + count);
         let start = self.control[HEAD].fetch_update(AcqRel, Relaxed, claim).ok()?;
 

@@ -33,7 +33,8 @@ pub fn pprof(moments: &[(&Model, Moment)], out: &mut impl Write) -> io::Result<(
         builder.profile.sample_types.push(sample_type);
     }
     for &(model, moment) in moments {
-        let mut tally = Tally { dictionary: model.symbols().dictionary(), values: BTreeMap::new() };
+        let mut tally =
+            StackValues { dictionary: model.symbols().dictionary(), values: BTreeMap::new() };
         let mut replay = Replay::new(model.trace(), &mut tally);
         while replay.step(&mut tally).is_some() {}
         profiled_blocks(model, moment).iter().for_each(|block| tally.add(block, IN_USE, 1));
@@ -49,13 +50,13 @@ pub fn pprof(moments: &[(&Model, Moment)], out: &mut impl Write) -> io::Result<(
     encoder.into_inner()?.try_finish()
 }
 
-struct Tally<'a> {
+struct StackValues<'a> {
     dictionary: &'a Dictionary,
     /// Of each stack and device.
     values: BTreeMap<(StackId, u8), [i64; 4]>,
 }
 
-impl Tally<'_> {
+impl StackValues<'_> {
     fn add(&mut self, block: &Block, column: usize, sign: i64) {
         if is_profiled(block) {
             let stack = self.dictionary.plain_stack(block.stack);
@@ -67,7 +68,7 @@ impl Tally<'_> {
     }
 }
 
-impl Observer for Tally<'_> {
+impl Observer for StackValues<'_> {
     fn born(&mut self, block: &Block) {
         self.add(block, ALLOCATED, 1);
     }
@@ -94,7 +95,7 @@ impl Builder {
         let labels =
             labels.map(|(key, value)| Pair { key: self.text(key), value: self.text(&value) });
         let locations = frames.into_iter().map(|frame| self.location(frame)).collect();
-        self.profile.samples.push(Sample {
+        self.profile.samples.push(ProfileSample {
             locations,
             values: values.into(),
             labels: labels.into(),
@@ -109,7 +110,7 @@ impl Builder {
         let id = self.locations.len() as u64 + 1;
         let name = self.text(&frame.function.as_deref().map_or(frame.to_string(), str::to_owned));
         let file = self.text(frame.file.as_deref().or(frame.module.as_deref()).unwrap_or_default());
-        self.profile.functions.push(Function { id, name, file });
+        self.profile.functions.push(ProfileFunction { id, name, file });
         let line = Some(Pair { key: id, value: frame.line.unwrap_or(0).into() });
         self.profile.locations.push(Location { id, line });
         self.locations.insert(frame, id);
@@ -130,11 +131,11 @@ struct Profile {
     #[prost(message, repeated, tag = "1")]
     sample_types: Vec<Pair>,
     #[prost(message, repeated, tag = "2")]
-    samples: Vec<Sample>,
+    samples: Vec<ProfileSample>,
     #[prost(message, repeated, tag = "4")]
     locations: Vec<Location>,
     #[prost(message, repeated, tag = "5")]
-    functions: Vec<Function>,
+    functions: Vec<ProfileFunction>,
     #[prost(string, repeated, tag = "6")]
     texts: Vec<String>,
 }
@@ -149,7 +150,7 @@ struct Pair {
 }
 
 #[derive(Message)]
-struct Sample {
+struct ProfileSample {
     #[prost(uint64, repeated, tag = "1")]
     locations: Vec<u64>,
     #[prost(int64, repeated, tag = "2")]
@@ -167,7 +168,7 @@ struct Location {
 }
 
 #[derive(Message)]
-struct Function {
+struct ProfileFunction {
     #[prost(uint64, tag = "1")]
     id: u64,
     #[prost(uint64, tag = "2")]

@@ -8,7 +8,7 @@ const WORD: usize = size_of::<usize>();
 const PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
-pub struct Cursor {
+pub struct StackCursor {
     pub sp: usize,
     /// Where the frame pointer was last saved. Few frames need it, so it is read only on demand.
     fp_slot: usize,
@@ -19,7 +19,7 @@ pub struct Cursor {
     is_foreign: bool,
 }
 
-impl Cursor {
+impl StackCursor {
     #[inline]
     pub fn new(start: &Registers, stack: ThreadStack) -> Self {
         let is_foreign = !stack.contains(start.sp);

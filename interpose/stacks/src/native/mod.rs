@@ -13,7 +13,7 @@ mod unwinder;
 pub use arch::{Registers, prefetch};
 pub use exports::Exports;
 pub use loader::is_loaded;
-pub use sites::{Module, Site, Sites};
+pub use sites::{LoadedModule, ReturnSite, ReturnSites};
 pub use thread_stack::ThreadStack;
 pub use unwinder::{NativeFrame, Unwinder};
 

@@ -16,7 +16,7 @@ use std::sync::{Mutex, OnceLock};
 
 weak_address!(LINKED_PYTHON = "Py_GetVersion");
 
-pub struct Module {
+pub struct LoadedModule {
     pub path: String,
     pub file_name: String,
     pub build_id: String,
@@ -29,10 +29,10 @@ pub struct Module {
     pub id: AtomicU32,
 }
 
-pub struct Site {
+pub struct ReturnSite {
     pub(super) rule: Rule,
     /// `None` for generated code.
-    pub module: Option<&'static Module>,
+    pub module: Option<&'static LoadedModule>,
     pub offset: usize,
     /// The exported function around the call.
     pub name: Option<Box<str>>,
@@ -42,34 +42,35 @@ pub struct Site {
     pub id: AtomicU32,
 }
 
-pub struct Sites {
+pub struct ReturnSites {
     /// The first interpreter seen, or why it cannot be read.
     pub python: OnceLock<Result<Interpreter, String>>,
-    generated: &'static Site,
-    state: Mutex<State>,
+    generated: &'static ReturnSite,
+    state: Mutex<SiteTables>,
 }
 
 #[derive(Default)]
-struct State {
+struct SiteTables {
     modules: FxHashMap<u64, ModuleSites>,
     context: Option<gimli::UnwindContext<usize>>,
 }
 
 struct ModuleSites {
-    module: &'static Module,
+    module: &'static LoadedModule,
     index: Option<AddressIndex>,
-    sites: FxHashMap<usize, &'static Site>,
+    sites: FxHashMap<usize, &'static ReturnSite>,
 }
 
-impl Default for Sites {
+impl Default for ReturnSites {
     fn default() -> Self {
         let (rule, id) = (Rule::GUESS, AtomicU32::new(0));
-        let generated = Site { rule, module: None, offset: 0, name: None, autograd: None, id };
+        let generated =
+            ReturnSite { rule, module: None, offset: 0, name: None, autograd: None, id };
         Self { python: OnceLock::new(), generated: leak(generated), state: Mutex::default() }
     }
 }
 
-impl Sites {
+impl ReturnSites {
     /// Finds an interpreter that came with the program, even if no stack has shown it yet.
     pub fn find_linked_python(&self) {
         if LINKED_PYTHON != 0 && self.python.get().is_none() {
@@ -77,11 +78,11 @@ impl Sites {
         }
     }
 
-    pub(super) fn at(&self, address: usize) -> &'static Site {
+    pub(super) fn at(&self, address: usize) -> &'static ReturnSite {
         // The loader is asked before the lock is taken: its callbacks may come here too.
         let Some(image) = loader::locate(address.wrapping_sub(1)) else { return self.generated };
         let offset = address.wrapping_sub(image.bias);
-        let State { modules, context } = &mut *lock(&self.state);
+        let SiteTables { modules, context } = &mut *lock(&self.state);
         let known = modules.entry(identity(&image)).or_insert_with(|| ModuleSites {
             module: leak(self.describe(&image)),
             index: None,
@@ -93,7 +94,7 @@ impl Sites {
                 let index = known.index.get_or_insert_with(|| AddressIndex::new(exports));
                 Some(Box::from(String::from_utf8_lossy(index.name_at(exports, offset - 1)?)))
             });
-            leak(Site {
+            leak(ReturnSite {
                 rule: Rule::at(&image, address, context.get_or_insert_default()),
                 module: Some(known.module),
                 offset,
@@ -107,13 +108,13 @@ impl Sites {
         })
     }
 
-    fn describe(&self, image: &Image) -> Module {
+    fn describe(&self, image: &Image) -> LoadedModule {
         let python = Exports::new(image).and_then(|exports| Interpreter::find(&exports));
         let has_python = python.map(|found| self.python.get_or_init(|| found)).is_some();
         let path = image.path();
         let file_name = path.rsplit('/').next().unwrap_or_default().to_owned();
         let is_named = |prefixes: &[&str]| prefixes.iter().any(|it| file_name.starts_with(it));
-        Module {
+        LoadedModule {
             build_id: image.build_id().iter().map(|byte| format!("{byte:02x}")).collect(),
             is_ours: image.bytes_from(identity as *const () as usize).is_some(),
             is_cuda: is_named(&["libcuda.so", "libcudart.", "libcudart-"]),

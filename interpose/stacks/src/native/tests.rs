@@ -13,7 +13,7 @@ fn unwinder() -> Unwinder {
 
 /// Compares the two walks from the caller outwards, and returns the depth and the path.
 #[inline(never)]
-fn check(unwinder: &mut Unwinder, sites: &Sites) -> (usize, u32) {
+fn check(unwinder: &mut Unwinder, sites: &ReturnSites) -> (usize, u32) {
     let mut start = Registers::default();
     start.load();
     let mut ours = Vec::new();
@@ -52,7 +52,7 @@ fn descend<T>(route: u32, leaf: &mut dyn FnMut() -> T) -> T {
 
 #[test]
 fn walks_match_backtrace_and_each_stack_keeps_one_path() {
-    let (mut unwinder, sites) = (unwinder(), Sites::default());
+    let (mut unwinder, sites) = (unwinder(), ReturnSites::default());
     let routes = (0..2 * 199).map(|turn| 1 + turn % 199);
     let mut paths: Vec<_> =
         routes.map(|route| descend(route, &mut || check(&mut unwinder, &sites).1)).collect();
@@ -67,7 +67,7 @@ fn walks_match_backtrace_and_each_stack_keeps_one_path() {
 fn a_walk_crosses_a_signal_frame_on_an_alternate_stack() {
     static DEPTH: AtomicUsize = AtomicUsize::new(0);
     extern "C" fn handler(_: libc::c_int) {
-        DEPTH.store(check(&mut unwinder(), &Sites::default()).0, SeqCst);
+        DEPTH.store(check(&mut unwinder(), &ReturnSites::default()).0, SeqCst);
     }
     let mut memory = vec![0u8; 256 << 10];
     let stack =
@@ -95,5 +95,5 @@ fn old_and_new_loader_interfaces_agree_and_exports_are_found_both_ways() {
     assert!(loader::iterate(4096).is_none() && !is_loaded(4096));
     let image = loader::locate(function).unwrap();
     assert_eq!(Exports::new(&image).unwrap().address_of("qsort"), Some(function));
-    assert_eq!(Sites::default().at(function + 1).name.as_deref(), Some("qsort"));
+    assert_eq!(ReturnSites::default().at(function + 1).name.as_deref(), Some("qsort"));
 }

@@ -5,10 +5,10 @@
 //! only comparing return addresses, and consults a table where the stack leaves it.
 
 use super::arch::Registers;
-use super::cursor::Cursor;
+use super::cursor::StackCursor;
 use super::loader;
 use super::rule::{Kind, Rule};
-use super::sites::{Site, Sites};
+use super::sites::{ReturnSite, ReturnSites};
 use super::thread_stack::ThreadStack;
 use gpumemtrace_capture::MAX_STACK_DEPTH;
 use rustc_hash::FxHashMap;
@@ -20,16 +20,16 @@ const MOST_FRAMES: usize = MAX_STACK_DEPTH + 32;
 const MOST_STEPS: usize = (1 << 20) - 2 * MOST_FRAMES;
 
 #[derive(Clone, Copy)]
-struct Step {
+struct WalkStep {
     address: usize,
     rule: Rule,
 }
 
 /// Ends each run, so that a walk cannot stray into the next one.
-const SEPARATOR: Step = Step { address: 0, rule: Rule::OUTERMOST };
+const SEPARATOR: WalkStep = WalkStep { address: 0, rule: Rule::OUTERMOST };
 
 pub struct NativeFrame {
-    pub site: &'static Site,
+    pub site: &'static ReturnSite,
     /// The part of the stack that the frame occupies.
     pub low: usize,
     pub high: usize,
@@ -41,8 +41,8 @@ pub struct Unwinder {
     /// `None` once the tree is full.
     generation: Option<u64>,
     stack: Option<ThreadStack>,
-    sites: FxHashMap<usize, &'static Site>,
-    steps: Vec<Step>,
+    sites: FxHashMap<usize, &'static ReturnSite>,
+    steps: Vec<WalkStep>,
     /// From the step that was expected and the address that was found, to the step that fits.
     branches: FxHashMap<(usize, usize), u32>,
 }
@@ -68,8 +68,8 @@ impl Unwinder {
     }
 
     /// A number that stands for the whole native stack until the next reset.
-    pub fn path(&mut self, start: &Registers, shared: &Sites) -> u32 {
-        let mut cursor = Cursor::new(start, self.stack());
+    pub fn path(&mut self, start: &Registers, shared: &ReturnSites) -> u32 {
+        let mut cursor = StackCursor::new(start, self.stack());
         let (mut address, mut index, mut depth) = (start.pc, 0, 0);
         loop {
             let step = match self.steps.get(index) {
@@ -91,17 +91,17 @@ impl Unwinder {
     #[cold]
     fn grow(
         &mut self,
-        mut cursor: Cursor,
+        mut cursor: StackCursor,
         mut address: usize,
         expected: usize,
         depth: usize,
-        shared: &Sites,
+        shared: &ReturnSites,
     ) -> u32 {
         self.branches.insert((expected, address), self.steps.len() as u32);
         for depth in depth.. {
             let is_last = address == 0 || depth + 1 >= MOST_FRAMES;
             let rule = if is_last { Rule::OUTERMOST } else { self.site(address, shared).rule };
-            self.steps.push(Step { address, rule });
+            self.steps.push(WalkStep { address, rule });
             let Some(caller) = cursor.step(rule) else { break };
             address = caller;
         }
@@ -116,11 +116,12 @@ impl Unwinder {
     pub fn words(
         &mut self,
         start: &Registers,
-        shared: &Sites,
+        shared: &ReturnSites,
         has_python: bool,
     ) -> Option<Vec<usize>> {
-        let is_replaced = |site: &Site| has_python && site.module.is_some_and(|it| it.is_python);
-        let (mut cursor, mut words) = (Cursor::new(start, self.stack()), Vec::new());
+        let is_replaced =
+            |site: &ReturnSite| has_python && site.module.is_some_and(|it| it.is_python);
+        let (mut cursor, mut words) = (StackCursor::new(start, self.stack()), Vec::new());
         let mut site = self.stack().contains(start.sp).then(|| self.site(start.pc, shared))?;
         for _ in 0..MOST_FRAMES {
             if matches!(site.rule.kind, Kind::Signal | Kind::Leaf) {
@@ -141,10 +142,10 @@ impl Unwinder {
     pub fn walk(
         &mut self,
         start: &Registers,
-        shared: &Sites,
+        shared: &ReturnSites,
         mut visit: impl FnMut(NativeFrame) -> ControlFlow<()>,
     ) {
-        let mut cursor = Cursor::new(start, self.stack());
+        let mut cursor = StackCursor::new(start, self.stack());
         let mut next = Some(start.pc);
         for _ in 0..MOST_FRAMES {
             let Some(address) = next.filter(|&address| address != 0) else { return };
@@ -157,7 +158,7 @@ impl Unwinder {
     }
 
     #[inline]
-    fn site(&mut self, address: usize, shared: &Sites) -> &'static Site {
+    fn site(&mut self, address: usize, shared: &ReturnSites) -> &'static ReturnSite {
         let stack = self.stack();
         self.sites.entry(address).or_insert_with(|| stack.with_room(|| shared.at(address)))
     }

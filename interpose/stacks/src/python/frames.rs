@@ -1,6 +1,6 @@
 //! Follows a chain of Python frames, to hash it or to name its lines.
 
-use super::layout::{self, Format, Layout};
+use super::layout::{self, Layout, LineFormat};
 use super::lines::LineTables;
 use super::memory::Memory;
 use super::modules::ModuleCodes;
@@ -21,7 +21,7 @@ const OWNED_BY_GENERATOR: u8 = 1;
 const FIRST_SHIM_OWNER: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Line {
+pub struct PythonLine {
     pub function: String,
     pub file: String,
     /// 0 if the instruction has none.
@@ -55,16 +55,16 @@ impl Keys {
     }
 }
 
-pub struct Reader<'a, M> {
+pub struct FrameReader<'a, M> {
     pub layout: &'static Layout,
     pub memory: &'a mut M,
 }
 
-impl<M: Memory> Reader<'_, M> {
+impl<M: Memory> FrameReader<'_, M> {
     /// A reader for a call that is not inlined, so that the compiler can keep our layout constant.
     #[inline(always)]
-    pub fn apart(&mut self) -> Reader<'_, M> {
-        Reader { layout: self.layout, memory: self.memory }
+    pub fn apart(&mut self) -> FrameReader<'_, M> {
+        FrameReader { layout: self.layout, memory: self.memory }
     }
 
     /// From the word at `layout.current` of a thread's state.
@@ -84,7 +84,7 @@ impl<M: Memory> Reader<'_, M> {
             return None;
         }
         let (position, [owner]) = match layout.format {
-            Format::Locations { owner, .. } => {
+            LineFormat::Locations { owner, .. } => {
                 (memory.word(address + layout.position)?, memory.array(address + owner)?)
             }
             _ => (memory.int(address + layout.position)?.max(0) as usize, [0]),
@@ -150,7 +150,7 @@ impl<M: Memory> Reader<'_, M> {
         // From 3.11 tables are long, but the compiler leaves their hashes in them. That leaves
         // code loaded from files, for which the two ends are enough, as they are for a huge table.
         let is_long = match self.layout.format {
-            Format::Locations { .. } => length > 2 * TABLE_SAMPLE,
+            LineFormat::Locations { .. } => length > 2 * TABLE_SAMPLE,
             _ => length > LONGEST_HASHED_TABLE,
         };
         let lines = match self.memory.word(table - layout::BYTES_DATA + layout::CACHED_HASH)? {
@@ -182,15 +182,15 @@ impl<M: Memory> Reader<'_, M> {
     }
 
     /// `None` for the frames that Python's own tracebacks leave out.
-    pub fn line(&mut self, frame: &RawFrame, tables: &mut LineTables) -> Option<Line> {
+    pub fn line(&mut self, frame: &RawFrame, tables: &mut LineTables) -> Option<PythonLine> {
         let (layout, code) = (self.layout, frame.code);
         if frame.is_shim || !self.has_type(code, b"code\0")? {
             return None;
         }
         let offset = match layout.format {
-            Format::Starts => frame.position,
-            Format::Ranges => frame.position * 2,
-            Format::Locations { bytecode, first_traceable, .. } => {
+            LineFormat::Starts => frame.position,
+            LineFormat::Ranges => frame.position * 2,
+            LineFormat::Locations { bytecode, first_traceable, .. } => {
                 let offset = frame.position.checked_sub(code + bytecode)?;
                 let body = usize::try_from(self.memory.int(code + first_traceable)?).ok()? * 2;
                 (frame.is_generator || offset >= body).then_some(offset)?
@@ -200,7 +200,7 @@ impl<M: Memory> Reader<'_, M> {
         let (table, length) = self.line_table(code)?;
         let key = (mix(self.code_key(frame)?, table as u64), layout.format);
         let delta = tables.line_delta(key, offset, || self.memory.bytes(table, length))?;
-        Some(Line {
+        Some(PythonLine {
             function: self.string(code + layout.name).unwrap_or_default(),
             file: self.string(code + layout.file).unwrap_or_default(),
             number: delta

@@ -14,7 +14,7 @@ pub const STRING_STATE: usize = 32;
 pub const NEXT_THREAD: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Format {
+pub enum LineFormat {
     /// 3.9: a position counts bytes, and the table holds the starts of lines.
     Starts,
     /// 3.10: a position counts instructions, and the table holds ranges.
@@ -67,7 +67,7 @@ pub struct Layout {
     pub first_line: usize,
     pub line_table: usize,
     pub version: Option<usize>,
-    pub format: Format,
+    pub format: LineFormat,
     // In a string.
     pub ascii_data: usize,
     pub wide_data: usize,
@@ -89,7 +89,7 @@ const V9: Layout = Layout {
     first_line: 40,
     line_table: 120,
     version: None,
-    format: Format::Starts,
+    format: LineFormat::Starts,
     ascii_data: 48,
     wide_data: 72,
 };
@@ -98,7 +98,7 @@ const V10: Layout = Layout {
     anchors: Anchors::Records { first: 48, previous: 8, is_entry: None },
     position: 96,
     locals: 352,
-    format: Format::Ranges,
+    format: LineFormat::Ranges,
     ..V9
 };
 
@@ -116,7 +116,7 @@ const V11: Layout = Layout {
     name: 120,
     first_line: 72,
     line_table: 136,
-    format: Format::Locations { bytecode: 184, first_traceable: 168, owner: 69 },
+    format: LineFormat::Locations { bytecode: 184, first_traceable: 168, owner: 69 },
     ..V10
 };
 
@@ -128,7 +128,7 @@ const V12: Layout = Layout {
     argument_count: 52,
     first_line: 68,
     version: Some(92),
-    format: Format::Locations { bytecode: 192, first_traceable: 176, owner: 70 },
+    format: LineFormat::Locations { bytecode: 192, first_traceable: 176, owner: 70 },
     ascii_data: 40,
     wide_data: 56,
     ..V11
@@ -137,13 +137,13 @@ const V12: Layout = Layout {
 const V13: Layout = Layout {
     current: 72,
     indirect: None,
-    format: Format::Locations { bytecode: 200, first_traceable: 184, owner: 70 },
+    format: LineFormat::Locations { bytecode: 200, first_traceable: 184, owner: 70 },
     ..V12
 };
 
 const V14: Layout = Layout {
     locals: 80,
-    format: Format::Locations { bytecode: 208, first_traceable: 192, owner: 74 },
+    format: LineFormat::Locations { bytecode: 208, first_traceable: 192, owner: 74 },
     ..V13
 };
 

@@ -1,6 +1,6 @@
 //! Decodes the three forms of CPython's line table.
 
-use super::layout::Format;
+use super::layout::LineFormat;
 use rustc_hash::FxHashMap;
 
 /// The decoded tables start afresh at this many ranges, 48 MiB.
@@ -22,7 +22,7 @@ impl LineTables {
     /// How far below the code's first line the instruction at a byte offset is, if it has a line.
     pub fn line_delta<'a>(
         &mut self,
-        (code, format): (u64, Format),
+        (code, format): (u64, LineFormat),
         offset: usize,
         table: impl FnOnce() -> Option<&'a [u8]>,
     ) -> Option<Option<i32>> {
@@ -41,7 +41,7 @@ impl LineTables {
     }
 }
 
-fn decode(format: Format, table: &[u8]) -> Vec<LineRange> {
+fn decode(format: LineFormat, table: &[u8]) -> Vec<LineRange> {
     let pairs = table.as_chunks().0.iter().map(|&[size, delta]| (u32::from(size), delta as i8));
     let (mut ranges, mut line) = (Vec::<LineRange>::new(), 0i32);
     let mut add = |size: u32, delta: Option<i32>| match ranges.last_mut() {
@@ -52,21 +52,21 @@ fn decode(format: Format, table: &[u8]) -> Vec<LineRange> {
         }
     };
     match format {
-        Format::Starts => {
+        LineFormat::Starts => {
             for (size, delta) in pairs {
                 add(size, Some(line));
                 line = line.wrapping_add(delta.into());
             }
             add(u32::MAX, Some(line));
         }
-        Format::Ranges => {
+        LineFormat::Ranges => {
             for (size, delta) in pairs {
                 let delta = (delta != i8::MIN).then_some(i32::from(delta));
                 line = line.wrapping_add(delta.unwrap_or(0));
                 add(size, delta.map(|_| line));
             }
         }
-        Format::Locations { .. } => {
+        LineFormat::Locations { .. } => {
             // Only the first byte of an entry has its top bit set.
             for (at, &head) in table.iter().enumerate().filter(|(_, byte)| **byte >= 128) {
                 let form = (head >> 3) & 15;
@@ -103,7 +103,7 @@ mod tests {
         let (table, mut reads) = ([4, 1].repeat(20_000), 0);
         let mut tables = LineTables::default();
         for line in 0..20_000 {
-            let delta = tables.line_delta((1, Format::Starts), 4 * line as usize + 2, || {
+            let delta = tables.line_delta((1, LineFormat::Starts), 4 * line as usize + 2, || {
                 reads += 1;
                 Some(&table)
             });

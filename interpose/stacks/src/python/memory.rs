@@ -60,7 +60,7 @@ pub struct Checked {
     pid: libc::pid_t,
     /// Set if the system forbids such reads.
     pub is_refused: bool,
-    slots: FxHashMap<usize, Slot>,
+    slots: FxHashMap<usize, CopiedBlock>,
     blocks: Vec<[u8; BLOCK]>,
     wanted: Vec<libc::iovec>,
     joined: Vec<u8>,
@@ -69,7 +69,7 @@ pub struct Checked {
 // SAFETY: the addresses in `wanted` are only handed to the kernel.
 unsafe impl Send for Checked {}
 
-struct Slot {
+struct CopiedBlock {
     index: usize,
     is_used: bool,
 }
@@ -104,7 +104,7 @@ impl Checked {
         self.is_refused = copied < 0 && matches!(error, Some(libc::EPERM | libc::ENOSYS));
         self.blocks.truncate(first + copied.max(0) as usize / BLOCK);
         for (index, source) in (first..self.blocks.len()).zip(&self.wanted) {
-            self.slots.insert(source.iov_base.addr(), Slot { index, is_used: false });
+            self.slots.insert(source.iov_base.addr(), CopiedBlock { index, is_used: false });
         }
     }
 

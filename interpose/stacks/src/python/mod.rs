@@ -7,13 +7,13 @@ mod memory;
 mod modules;
 mod waiter;
 
-pub use frames::{Keys, Line};
+pub use frames::{Keys, PythonLine};
 pub use lines::LineTables;
-pub use modules::{CalledModule, ModuleCodes};
+pub use modules::{ModuleCodes, ModuleObject};
 pub use waiter::{AutogradEngine, Waiter};
 
 use crate::native::{Exports, is_loaded};
-use frames::Reader;
+use frames::FrameReader;
 use layout::{Anchors, LAYOUTS, Layout};
 use memory::{Memory, Own};
 use std::ffi::{CStr, c_char, c_int};
@@ -21,10 +21,10 @@ use std::mem::transmute;
 
 /// One run of the interpreter's loop, which may hold several Python frames.
 #[derive(Default)]
-pub struct Call {
+pub struct InterpreterRun {
     /// An address within the loop's native frame, in versions that keep one.
     pub anchor: Option<usize>,
-    pub lines: Vec<Line>,
+    pub lines: Vec<PythonLine>,
 }
 
 /// Nearly every event runs one of these, so each is compiled for its layout.
@@ -33,7 +33,7 @@ type KeyReader = fn(&Interpreter, &ModuleCodes) -> Option<Keys>;
 const KEY_READERS: [KeyReader; LAYOUTS.len()] = {
     fn read<const INDEX: usize>(python: &Interpreter, codes: &ModuleCodes) -> Option<Keys> {
         let layout = const { LAYOUTS[INDEX] };
-        let mut reader = Reader { layout, memory: &mut Interpreter::own_memory() };
+        let mut reader = FrameReader { layout, memory: &mut Interpreter::own_memory() };
         let top = reader.top_frame(python.own_word(layout.current)?)?;
         reader.keys(top, codes)
     }
@@ -126,8 +126,8 @@ impl Interpreter {
     }
 
     /// Reads from this thread's top frame, if it has one.
-    fn read_own<T>(&self, read: impl FnOnce(&mut Reader<Own>, usize) -> T) -> Option<T> {
-        let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
+    fn read_own<T>(&self, read: impl FnOnce(&mut FrameReader<Own>, usize) -> T) -> Option<T> {
+        let mut reader = FrameReader { layout: self.layout, memory: &mut Self::own_memory() };
         let top = reader.top_frame(self.own_word(self.layout.current)?)?;
         Some(read(&mut reader, top))
     }
@@ -142,25 +142,29 @@ impl Interpreter {
     }
 
     /// The modules that this thread is calling, innermost first.
-    pub fn own_modules(&self, codes: &ModuleCodes) -> Vec<CalledModule> {
+    pub fn own_modules(&self, codes: &ModuleCodes) -> Vec<ModuleObject> {
         self.read_own(|reader, top| reader.called_modules(top, codes)).unwrap_or_default()
     }
 
     /// This thread's Python stack, innermost first.
-    pub fn own_calls(&self, tables: &mut LineTables) -> Vec<Call> {
+    pub fn own_calls(&self, tables: &mut LineTables) -> Vec<InterpreterRun> {
         let mut calls = Vec::new();
         self.collect_own_calls(&mut calls, tables);
         calls
     }
 
-    fn collect_own_calls(&self, calls: &mut Vec<Call>, tables: &mut LineTables) -> Option<()> {
-        let mut reader = Reader { layout: self.layout, memory: &mut Self::own_memory() };
+    fn collect_own_calls(
+        &self,
+        calls: &mut Vec<InterpreterRun>,
+        tables: &mut LineTables,
+    ) -> Option<()> {
+        let mut reader = FrameReader { layout: self.layout, memory: &mut Self::own_memory() };
         let top = reader.top_frame(self.own_word(self.layout.current)?)?;
         let mut record = match self.layout.anchors {
             Anchors::Records { first, .. } => self.own_word(first),
             _ => None,
         };
-        let mut call = Call::default();
+        let mut call = InterpreterRun::default();
         for frame in reader.frames(top) {
             call.lines.extend(reader.line(&frame, tables));
             call.anchor = match self.layout.anchors {

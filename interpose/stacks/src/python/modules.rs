@@ -1,6 +1,6 @@
 //! Reads which `torch.nn.Module` a frame is calling.
 
-use super::frames::{RawFrame, Reader};
+use super::frames::{FrameReader, RawFrame};
 use super::layout;
 use super::memory::Memory;
 use crate::mix;
@@ -44,12 +44,12 @@ impl ModuleCodes {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct CalledModule {
+pub struct ModuleObject {
     pub address: usize,
     pub class: String,
 }
 
-impl<M: Memory> Reader<'_, M> {
+impl<M: Memory> FrameReader<'_, M> {
     /// Adds the module calls among a stack's frames to `codes`.
     pub fn find_module_codes(&mut self, top: usize, codes: &mut ModuleCodes) {
         let mut is_wrapped = false;
@@ -68,7 +68,7 @@ impl<M: Memory> Reader<'_, M> {
     }
 
     /// Innermost first.
-    pub fn called_modules(&mut self, top: usize, codes: &ModuleCodes) -> Vec<CalledModule> {
+    pub fn called_modules(&mut self, top: usize, codes: &ModuleCodes) -> Vec<ModuleObject> {
         let mut modules = Vec::new();
         for frame in self.frames(top) {
             if !frame.is_shim
@@ -76,7 +76,7 @@ impl<M: Memory> Reader<'_, M> {
                 && let Some((address, class)) = self.module(&frame)
                 && let Some(class) = self.class_name(class)
             {
-                modules.push(CalledModule { address, class });
+                modules.push(ModuleObject { address, class });
             }
         }
         modules.dedup();

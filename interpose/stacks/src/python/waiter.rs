@@ -5,11 +5,11 @@
 //! threads spend only a small share of their time asking.
 
 use super::Interpreter;
-use super::frames::{Keys, Line, Reader};
+use super::frames::{FrameReader, Keys, PythonLine};
 use super::layout::NEXT_THREAD;
 use super::lines::LineTables;
 use super::memory::{Checked, Memory};
-use super::modules::{CalledModule, ModuleCodes};
+use super::modules::{ModuleCodes, ModuleObject};
 use crate::mix;
 use crate::native::{Exports, ThreadStack};
 use rustc_hash::FxHashMap;
@@ -63,14 +63,14 @@ impl AutogradEngine {
 
 /// What a Python thread is doing, from the least to the most likely to be waiting for us.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Activity {
+enum ThreadActivity {
     Idle,
     Busy,
     Backward,
 }
 
-impl Activity {
-    fn at(line: &Line) -> Self {
+impl ThreadActivity {
+    fn at(line: &PythonLine) -> Self {
         let is_backward = matches!(&*line.function, "_engine_run_backward" | "backward" | "grad");
         if is_backward && line.file.contains("torch/autograd/") {
             Self::Backward
@@ -91,14 +91,14 @@ pub struct Waiter {
     keys: Keys,
     /// No look is due before this moment.
     rested: Instant,
-    lines: Vec<Line>,
-    modules: Vec<CalledModule>,
+    lines: Vec<PythonLine>,
+    modules: Vec<ModuleObject>,
     module_codes: ModuleCodes,
     memory: Checked,
     line_tables: LineTables,
     /// The top frames of the threads that may be the one.
     candidates: Vec<usize>,
-    activities: FxHashMap<u64, Activity>,
+    activities: FxHashMap<u64, ThreadActivity>,
 }
 
 impl Waiter {
@@ -125,11 +125,11 @@ impl Waiter {
     }
 
     /// What the last update found, innermost first.
-    pub fn lines(&self) -> &[Line] {
+    pub fn lines(&self) -> &[PythonLine] {
         &self.lines
     }
 
-    pub fn modules(&self) -> &[CalledModule] {
+    pub fn modules(&self) -> &[ModuleObject] {
         &self.modules
     }
 
@@ -172,8 +172,8 @@ impl Waiter {
     fn look(&mut self, interpreter: &Interpreter) -> Option<()> {
         let mut keys = self.choose(interpreter)?;
         if keys != self.keys {
-            let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
-            let stacks = self.candidates.iter().map(|&top| -> Vec<Line> {
+            let mut reader = FrameReader { layout: interpreter.layout, memory: &mut self.memory };
+            let stacks = self.candidates.iter().map(|&top| -> Vec<PythonLine> {
                 reader
                     .frames(top)
                     .iter()
@@ -181,7 +181,7 @@ impl Waiter {
                     .collect()
             });
             // Another worker, in a nested backward pass, is not where ours began.
-            let is_worker = |line: &Line| line.file.ends_with("torch/autograd/function.py");
+            let is_worker = |line: &PythonLine| line.file.ends_with("torch/autograd/function.py");
             let stacks = stacks.filter(|lines| !lines.last().is_some_and(is_worker));
             // Where several threads could be the one, only what they have in common is certain.
             let lines = stacks.reduce(|mut common, other| {
@@ -214,7 +214,7 @@ impl Waiter {
             None => unsafe { (interpreter.first_thread)(main) },
         };
         let own = interpreter.own_state();
-        let mut best = Activity::Idle;
+        let mut best = ThreadActivity::Idle;
         self.candidates.clear();
         for _ in 0..MOST_THREADS {
             if state == 0 {
@@ -226,7 +226,7 @@ impl Waiter {
                 && activity >= best
             {
                 // The main thread comes last, and settles a tie that is not between backward calls.
-                if activity > best || (next == 0 && activity != Activity::Backward) {
+                if activity > best || (next == 0 && activity != ThreadActivity::Backward) {
                     self.candidates.clear();
                 }
                 best = activity;
@@ -238,7 +238,7 @@ impl Waiter {
     }
 
     fn candidate_keys(&mut self, interpreter: &Interpreter) -> Option<Keys> {
-        let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
+        let mut reader = FrameReader { layout: interpreter.layout, memory: &mut self.memory };
         self.candidates.first()?;
         self.candidates.iter().try_fold(Keys::default(), |keys, &top| {
             Some(keys.then(reader.keys(top, &self.module_codes)?))
@@ -246,8 +246,12 @@ impl Waiter {
     }
 
     /// A thread's top frame, and what it is doing there.
-    fn examine(&mut self, interpreter: &Interpreter, state: usize) -> Option<(usize, Activity)> {
-        let mut reader = Reader { layout: interpreter.layout, memory: &mut self.memory };
+    fn examine(
+        &mut self,
+        interpreter: &Interpreter,
+        state: usize,
+    ) -> Option<(usize, ThreadActivity)> {
+        let mut reader = FrameReader { layout: interpreter.layout, memory: &mut self.memory };
         let current = reader.memory.pointer(state + reader.layout.current)?;
         let top = reader.top_frame(current)?;
         let frame = reader.frame(top)?;
@@ -258,7 +262,7 @@ impl Waiter {
         if let Some(&activity) = self.activities.get(&place) {
             return Some((top, activity));
         }
-        let activity = Activity::at(&reader.line(&frame, &mut self.line_tables)?);
+        let activity = ThreadActivity::at(&reader.line(&frame, &mut self.line_tables)?);
         self.activities.insert(place, activity);
         Some((top, activity))
     }
