@@ -216,9 +216,10 @@ impl Call<'_> {
     #[inline(always)]
     pub fn record_block(&mut self, device: u8, op: Op) {
         let Some(trace) = self.session.trace else { return };
+        let time = trace.prepare();
         self.session.define_device(device);
         let (stack, thread) = (self.stack_of(&op), self.thread.id(trace));
-        trace.write(&Event { time: trace.now(), thread, stack, device, op, ..Event::default() });
+        trace.write(&Event { time, thread, stack, device, op, ..Event::default() });
         agent::recorded(&op, 0);
     }
 

@@ -98,7 +98,7 @@ macro_rules! define_hooks {
 
 /// Defines a row's `body`, which runs its handler around the layers and the real function.
 macro_rules! define_body {
-    ($call:ident $api:ident ($($argument:ident: $type:ty $([$count:expr])?),*) $($kind:ident)?
+    ($call:ident $api:ident ($($argument:ident: $type:ty $([$count:expr])?),*) $($kind:ident $(($($hint:expr),*))?)?
         => $handler:expr $(, $request:expr $(, $layers:expr)?)?) => {
         #[inline(never)]
         #[allow(clippy::too_many_arguments)]
@@ -117,7 +117,7 @@ macro_rules! define_body {
             )?)*
             let layers = $crate::entry::first!($($($layers,)?)? $crate::layers::for_program());
             let request = $crate::entry::first!($($request,)? $crate::layers::DriverRequest::Other);
-            $crate::entry::run_handler!($($kind)? ($api, layers, request, real) $call => $handler)
+            $crate::entry::run_handler!($($kind $([$($hint),*])?)? ($api, layers, request, real) $call => $handler)
         }
     };
 }
@@ -133,6 +133,16 @@ macro_rules! run_handler {
     (($api:ident, $layers:ident, $request:ident, $real:ident) $call:ident => $handler:expr) => {
         $crate::call::dispatch($api, ($layers, &$request), &$real, &|$call| $handler)
     };
+    (launch [$kernel:expr, $stream:expr] ($api:ident, $layers:ident, $request:ident, $real:ident)
+        $call:ident => $handler:expr) => {
+        match $crate::routine::launch($kernel, $api.stream($stream), $real) {
+            Some($crate::abi::SUCCESS) => $crate::abi::SUCCESS,
+            failed => {
+                let real = || failed.unwrap_or_else($real);
+                $crate::call::dispatch($api, ($layers, &$request), &real, &|$call| $handler)
+            }
+        }
+    };
     (untraced ($api:ident, $layers:ident, $request:ident, $real:ident) $call:ident => $handler:expr) => {{
         let _ = $api;
         let $call = || {
@@ -147,13 +157,14 @@ macro_rules! run_handler {
 ///
 /// A handler gets a [`Call`](crate::call::Call) under the name given first. In a row marked
 /// `untraced` it gets only a closure that makes the call. A parameter with `[count]` after its type
-/// reaches it as an [`ArgList`](crate::arguments::ArgList).
+/// reaches it as an [`ArgList`](crate::arguments::ArgList). In a row marked `launch(kernel, stream)`
+/// it does not see the [routine](crate::routine) launches.
 ///
 /// The [request](crate::layers::DriverRequest) tells the layers what the call means, and is `Other`
 /// if left out. A stack of layers after it takes the place of those that are switched on.
 macro_rules! hook_table {
     (|$call:ident, $api:ident| $(
-        $name:ident $(/ $twin:ident)? @ $since:literal $parameters:tt $($kind:ident)? => $handler:expr
+        $name:ident $(/ $twin:ident)? @ $since:literal $parameters:tt $($kind:ident $(($($hint:expr),*))?)? => $handler:expr
             $(, $request:expr $(, $layers:expr)?)?;
     )*) => {
         /// An index in `ENTRIES`.
@@ -183,7 +194,7 @@ macro_rules! hook_table {
             use super::*;
 
             $crate::entry::define_body!(
-                $call $api $parameters $($kind)? => $handler $(, $request $(, $layers)?)?
+                $call $api $parameters $($kind $(($($hint),*))?)? => $handler $(, $request $(, $layers)?)?
             );
             $crate::entry::define_hooks!($name $parameters);
             $($crate::entry::define_hooks!($twin $parameters);)?

@@ -37,6 +37,7 @@ mod hooks;
 mod measuring;
 mod phases;
 mod resolver;
+mod routine;
 
 // The ways in.
 mod lifecycle;

@@ -307,11 +307,12 @@ hook_table! { |call, api|
     // Launches
     cuLaunchKernel / cuLaunchKernel_ptsz @ 4000
         (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
-         stream: Handle, each: *const *const u64, extra: *const usize)
+         stream: Handle, each: *const *const u64, extra: *const usize) launch(kernel, stream)
         // SAFETY: these are the launch's own arguments.
         => managed::launch(call.on(stream), unsafe { KernelLaunch::new(kernel, each, extra) });
     cuLaunchKernelEx / cuLaunchKernelEx_ptsz @ 11060
         (config: Arg<LaunchConfig>, kernel: Handle, each: *const *const u64, extra: *const usize)
+        launch(kernel, config.get().stream)
         // SAFETY: these are the launch's own arguments.
         => managed::launch(call.on(config.get().stream), unsafe { KernelLaunch::new(kernel, each, extra) });
     cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz @ 9000

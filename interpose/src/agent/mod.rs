@@ -109,7 +109,7 @@ pub fn tensor_changed(bytes: i64) {
 }
 
 /// Any event. It finds the failures, and the arrays whose frees do not say their size.
-#[inline]
+#[inline(always)]
 pub fn recorded(op: &Op, status: u16) {
     let Some(agent) = current() else { return };
     match *op {

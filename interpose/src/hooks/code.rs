@@ -64,8 +64,7 @@ fn run_measuring_first(call: &mut Call, cause: OverheadCause, key: u64) -> i64 {
     if session.trace.is_some() && !session.captures.any() {
         // Asking the driver would cost more than the rest of the hook. A thread that moves to
         // another context nearly always allocates or copies there first.
-        let scope = u64::from(call.thread.last_context().id.0) << 3 | cause as u64;
-        if session.first_uses.is_first(key ^ scope.rotate_right(20)) {
+        if session.first_uses.is_first(key, call.thread.last_context().id, cause) {
             return measuring::measure(call);
         }
     }

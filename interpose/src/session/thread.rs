@@ -12,13 +12,15 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+/// What every hook reads comes first.
+#[repr(C)]
 pub struct ThreadState {
     session: *const Session,
     id: ThreadId,
+    pub(super) context: CurrentContext,
     pub stacks: ThreadStacks,
     /// Whether PyTorch's allocator made the call, for some recent stacks.
     pub from_torch: [(StackId, bool); 32],
-    pub(super) context: CurrentContext,
     memory_pool: Option<(u8, Option<Handle>)>,
 }
 
@@ -70,6 +72,13 @@ impl Guard {
             // After a fork, the state belongs to the parent's session and is abandoned with it.
             _ => self.new_state(session),
         }
+    }
+
+    #[inline(always)]
+    pub fn existing_state(&self, session: &'static Session) -> Option<&ThreadState> {
+        // SAFETY: as above.
+        let state = unsafe { self.state().get().cast::<ThreadState>().as_ref() };
+        state.filter(|state| std::ptr::eq(state.session, session))
     }
 
     #[cold]
