@@ -60,7 +60,7 @@ fn every_way_to_keep_a_tensor_has_its_path() {
             (2, "slotted.value"),
             (3, "table['ema']"),
             (3, "trainer.history[*]"),
-            (4, "table[*]"),
+            (4, "logins[*]"),
             (5, "Trainer.shared[*]"),
             (6, "callback.__closure__.features[*]"),
             (7, "trainer._forward_hooks[*].__closure__.seen[*]"),

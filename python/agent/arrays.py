@@ -30,7 +30,7 @@ class Arrays:
         # Until PyTorch uses CUDA, only a replaced host allocator can have put its tensors on a card.
         self._skips_host = bool(loaded("torch.cuda", "_initialized"))
         self._saved_names: dict[int, list[str]] = {}
-        self.missed_saved_tensors = False
+        self.missed_saved_tensors = self.missed_arrays = self.took_host_tensors = False
 
     def _field(self, tensor: object, name: str) -> Any:
         return getattr(self._tensor, name).__get__(tensor)
@@ -49,13 +49,17 @@ class Arrays:
                 return _of_cupy_pointer(value)
             if kind == kinds.JAX_ARRAY:
                 return _of_jax_array(value)
+            if kind == kinds.RMM_BUFFER:
+                return _of_rmm_buffer(value)
         except (RuntimeError, AttributeError, TypeError, ValueError):  # sparse, deleted, sharded or half made
-            pass
+            self.missed_arrays = True
         return None
 
     def _of_tensor(self, tensor: object) -> Memory | None:
-        if not (self._field(tensor, "is_cuda") or (not self._skips_host and self._field(tensor, "is_cpu"))):
-            return None
+        if not self._field(tensor, "is_cuda"):
+            if self._skips_host or not self._field(tensor, "is_cpu"):
+                return None
+            self.took_host_tensors = True
         storage = self._tensor.untyped_storage(tensor)
         shape = () if self._field(tensor, "is_nested") else tuple(self._field(tensor, "shape"))
         used = self._tensor.numel(tensor) * self._tensor.element_size(tensor)
@@ -121,6 +125,12 @@ def _of_cupy_array(array: Any) -> Memory:
     dtype, shape = fields.dtype.__get__(array), fields.shape.__get__(array)
     whole = _of_cupy_pointer(fields.data.__get__(array))
     return Memory(whole.address, whole.size, math.prod(shape) * dtype.itemsize, dtype.type.__name__, shape)
+
+
+def _of_rmm_buffer(buffer: Any) -> Memory:
+    fields = base_named(type(buffer), "rmm.pylibrmm.device_buffer.DeviceBuffer")
+    size = fields.size.__get__(buffer)
+    return Memory(fields.ptr.__get__(buffer), size, size, "uint8", (size,))
 
 
 def _of_jax_array(array: Any) -> Memory | None:

@@ -9,8 +9,8 @@ from .objects import full_name_of, name_of, namespace_of
 
 # Of the kinds of a class's bases, the highest counts.
 PLAIN, CONTAINER, FUNCTION, FRAME, CLASS, PYTHON_MODULE = range(1, 7)
-BYTE_TENSOR, TENSOR, WRAPPER_TENSOR, CUPY_ARRAY, CUPY_POINTER, JAX_ARRAY = ARRAYS = range(7, 13)
-NODE, MODULE, OPTIMIZER, ATTENTION_CACHE, SHARDED_PARAMETER = range(13, 18)
+BYTE_TENSOR, TENSOR, WRAPPER_TENSOR, CUPY_ARRAY, CUPY_POINTER, JAX_ARRAY, RMM_BUFFER = ARRAYS = range(7, 14)
+NODE, MODULE, OPTIMIZER, ATTENTION_CACHE, SHARDED_PARAMETER = range(14, 19)
 
 _BY_BASE = {
     "builtins.list": CONTAINER,
@@ -33,6 +33,7 @@ _BY_BASE = {
     "transformers.cache_utils.Cache": ATTENTION_CACHE,
     "cupy._core.core._ndarray_base": CUPY_ARRAY,
     "cupy.cuda.memory.MemoryPointer": CUPY_POINTER,
+    "rmm.pylibrmm.device_buffer.DeviceBuffer": RMM_BUFFER,
     "jaxlib._jax.ArrayImpl": JAX_ARRAY,
     "jaxlib.xla_extension.ArrayImpl": JAX_ARRAY,
 }

@@ -6,16 +6,15 @@ import gc
 import sys
 import time
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from . import kinds
 from .arrays import Memory
 from .modules import ModuleNames
-from .objects import name_of
 from .orphans import claim_orphans
 from .paths import Paths, link
 from .roots import Roots, namespaces
-from .walk import ROLES, OutOfTimeError, Walk
+from .walk import ROLES, OutOfTimeError, Root, Walk
 
 # How far a look goes: to the models and optimizers at hand; to all that the program's variables lead to; everywhere.
 GLANCE, NEAR, WHOLE = "glance", "near", "whole"
@@ -27,10 +26,17 @@ _GLANCE_OBJECTS = 1500
 _MOST_HEAP_BLOCKS = 10_000_000
 # The collector does not list frozen objects, so only a walk finds those. Python 3.12 freezes a few hundred itself.
 _FROZEN_AT_START = 2000
+# Libraries' workspaces, and the operands of the moment.
+_STRAY_BLOCKS = 12
 _MOST_STORAGES = 50_000
 
 # The library's `find_holders`.
 FindHolders = Callable[[Any, list[Any], list[Any], list[Any]], int]
+
+
+class InUse(NamedTuple):
+    blocks: int
+    bytes: int
 
 
 class Look:
@@ -39,36 +45,53 @@ class Look:
         self._walk = Walk(time.thread_time() + _SECONDS_TO_WALK)
         self._roots = Roots(self._walk, caller, failure)
         self._reach, self._gave_up = GLANCE, False
+        self.went_far = False
 
-    def search(self, reach: str) -> None:
+    def search(self, reach: str, in_use: InUse | None) -> None:
+        """With `in_use`, it goes over the whole heap only if what is near leaves much of that unexplained."""
         try:
-            self._glance() if reach == GLANCE else self._search(reach)
+            if reach == GLANCE:
+                return self._glance()
+            self._search_near()
+            if reach == WHOLE and not (in_use and self._explains(in_use)):
+                self.went_far = True
+                self._search_whole_heap()
         except OutOfTimeError:
             self._gave_up = True
 
     def _glance(self) -> None:
         self._roots.start_in_program(all_modules=False)
         self._walk.spread(_GLANCE_OBJECTS)
-        self._roots.start_in_library_frames()
+        for frame in self._roots.frames:
+            self._roots.start_in_frame(frame)
         self._walk.spread(_GLANCE_OBJECTS)
         self._walk.claim_optimized_weights()
 
-    def _search(self, reach: str) -> None:
+    def _search_near(self) -> None:
         walk, self._reach = self._walk, NEAR
-        heap = gc.get_objects() if reach == WHOLE and sys.getallocatedblocks() < _MOST_HEAP_BLOCKS else None
         self._roots.start_in_program(all_modules=True)
         walk.spread()
         programs_own = walk.take_graph_holders()
-        self._roots.start_in_library_frames()
-        walk.spread()
+        # What an inner frame has is often only lent by an outer one.
+        for frame in self._roots.frames:
+            self._roots.start_in_frame(frame)
+            walk.spread()
         walk.claim_optimized_weights()
         walk.spread()
-        libraries_own = walk.take_graph_holders()
+        others = walk.take_graph_holders()
         walk.spread_through_graphs(programs_own)
-        walk.spread_through_graphs(libraries_own)
-        if reach == NEAR:
-            return
-        # The libraries are nine tenths of a heap. Of them, only what leads to a tensor that was missed is entered.
+        walk.spread_through_graphs([tensor for tensor in others if type(walk.parents[id(tensor)]) is Root])
+        walk.spread_through_graphs(others)
+
+    def _explains(self, in_use: InUse) -> bool:
+        sizes = [tensors[0][1].size for tensors in self._by_storage().values()]
+        has_blocks = len(sizes) >= in_use.blocks - max(_STRAY_BLOCKS, in_use.blocks // 10)
+        return has_blocks and (self._walk.arrays.took_host_tensors or sum(sizes) >= in_use.bytes * 3 // 4)
+
+    def _search_whole_heap(self) -> None:
+        """The libraries are nine tenths of a heap. Of them, only what leads to a tensor that was missed is entered."""
+        walk = self._walk
+        heap = gc.get_objects() if sys.getallocatedblocks() < _MOST_HEAP_BLOCKS else None
         is_listed, missed = heap is not None, self._missed_among(heap or [])
         holders: list[Any] = []
         if missed:
@@ -103,18 +126,18 @@ class Look:
             "reach": NEAR if self._gave_up and self._reach == WHOLE else self._reach,
             "gave_up": self._gave_up,
             "missed_graphs": walk.arrays.missed_saved_tensors,
+            "missed_arrays": walk.arrays.missed_arrays,
             "objects": len(walk.reached),
             **record,
         }
 
     def _name_modules(self, paths: Paths, names: ModuleNames) -> None:
         for model, name, module in self._walk.module_names.values():
-            root = paths.of(model).text
-            names.learn(module, name_of(type(model)) if root == "self" else root, name)
+            names.learn(module, name, model, paths.of(model).text)
 
     def _describe_storages(self, paths: Paths, record: dict[str, Any]) -> None:
         keepers: dict[tuple[str, str], int] = {}
-        layouts: dict[tuple[str, tuple[int, ...]], int] = {}
+        layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
         for address, tensors in self._by_storage().items():
             self._walk.check_time()
             path = paths.of(tensors[0][0])
@@ -125,9 +148,9 @@ class Look:
             largest = max(
                 (memory for _, memory in tensors), key=lambda memory: memory.used * (memory.used <= memory.size)
             )
-            layout = layouts.setdefault((largest.dtype, largest.shape), len(layouts))
+            layout = layouts.setdefault((largest.dtype, largest.shape, largest.size), len(layouts))
             if layout == len(record["layouts"]):
-                record["layouts"].append([largest.dtype, largest.shape])
+                record["layouts"].append([largest.dtype, largest.shape, largest.size])
             roles = [self._walk.roles[id(tensor)] for tensor, _ in tensors if id(tensor) in self._walk.roles]
             record["storages"].append([address, keeper, layout, min(roles, key=ROLES.index, default=None)])
 

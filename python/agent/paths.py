@@ -62,7 +62,7 @@ class Path(NamedTuple):
         elif step.kind in (PARAMETER, BUFFER):
             group = f"{model}.{step.kind}s()[*]"
         else:
-            group = self.group + step.text
+            group = self.group + ("[*]" if step.text.startswith("['") else step.text)
         closes = not in_model and step.text.endswith(("[*]", ".__traceback__"))
         return Path(self.text + step.text, links, group, self.is_grouped or closes, (*self.steps, step.text), model)
 

@@ -39,7 +39,7 @@ class Roots:
         own = [frame for frame in self.frames if not is_library(frame.f_code.co_filename)]
         self._start_at_globals(instance_dict(sys.modules.get("__main__")))
         for frame in own:
-            self._start_at_variables(frame, with_self=False)
+            self.start_in_frame(frame, with_arguments=False)
         for frame in own:
             self._start_at_globals(frame.f_globals)
         handled = sys.exc_info()[1]
@@ -51,10 +51,6 @@ class Roots:
         for namespace in namespaces() if all_modules else ():
             if not is_library(namespace.get("__file__")):
                 self._start_at_globals(namespace)
-
-    def start_in_library_frames(self) -> None:
-        for frame in self.frames:
-            self._start_at_variables(frame, with_self=True)
 
     def start_in_libraries(self, holders: list[Any]) -> None:
         """Starts at those of `holders` that are a module's variables or a class's attributes."""
@@ -90,11 +86,12 @@ class Roots:
             if not name.startswith("__"):
                 self._walk.start_at(value, Root(prefix + name, links))
 
-    def _start_at_variables(self, frame: types.FrameType, with_self: bool) -> None:
+    def start_in_frame(self, frame: types.FrameType, with_arguments: bool = True) -> None:
         code = frame.f_code
         links = (link("local", code.co_name, code), *self._threads.get(id(frame), ()))
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         for name, value in variables_of(frame):
-            if with_self or name != "self":
+            if with_arguments or name not in arguments:
                 is_shared = type(value) is types.CellType and name in code.co_cellvars + code.co_freevars
                 for item in referents_of(value) if is_shared else (value,):
                     self._walk.start_at(item, Root(name if name.isidentifier() else "<iterator>", links))

@@ -16,14 +16,14 @@ from typing import Any
 
 from .arrays import loaded
 from .frames import stack_of
-from .look import GLANCE, NEAR, WHOLE, Look
+from .look import GLANCE, NEAR, WHOLE, InUse, Look
 from .modules import ModuleNames
 
 # Beyond the first of each sort, looks share this part of the run, which counts as at least half a minute.
 _SHARE_OF_RUN = 0.01
 _SHORTEST_RUN = 30.0
 # A glance is repeated once the program has made this many times the allocations.
-_GLANCE_SPACING = {"backward": 4, "step": 4, "modules": 1.1, "any": 4}
+_GLANCE_SPACING = {"backward": 4, "step": 4, "modules": 2, "any": 4}
 
 
 class Agent:
@@ -38,16 +38,16 @@ class Agent:
     def _begin_process(self) -> None:
         self._pid, self._began = os.getpid(), time.monotonic()
         self._spent = {"glances": 0.0, "searches": 0.0}
-        self._whole_seconds = 0.0
-        self._has_searched = self._owes_search = self._was_in_optimizer = False
+        self._whole_seconds: float | None = None
+        self._owes_search = self._was_in_optimizer = False
         self._next_glance = {"any": 16.0}
         self._modules = ModuleNames()
 
     def serve(self, message: str) -> str | None:
         """Returns a record, if there is something to record.
 
-        The message has the reason, the allocations so far, whether memory is rising, and each new module call's number
-        and address.
+        The message has the reason, the allocations so far, the blocks and bytes in use, whether memory is rising, and
+        each new module call's number and address.
         """
         reason, *numbers = message.split()
         collects = gc.isenabled()
@@ -67,7 +67,9 @@ class Agent:
                 gc.enable()
         return None if record is None else json.dumps({"reason": reason, **record}, separators=(",", ":"))
 
-    def _serve(self, reason: str, allocations: int, is_rising: int, *calls: int) -> dict[str, Any] | None:
+    def _serve(
+        self, reason: str, allocations: int, blocks: int, size: int, is_rising: int, *calls: int
+    ) -> dict[str, Any] | None:
         if self._pid != os.getpid():
             self._begin_process()
         self._observe_failures()
@@ -76,9 +78,9 @@ class Agent:
         if reason == "probe":
             record = self._glance(caller, allocations)
         elif reason == "exit" and not (self._owes_search or is_rising):
-            record = self._look(GLANCE, caller, None)
+            record = self._look(GLANCE, caller, None)[0]
         else:
-            record = self._search(reason, caller)
+            record = self._search(reason, caller, InUse(blocks, size))
         if record is not None:
             named += self._modules.name_waiting()
         return {**(record or {}), "modules": named} if record or named else None
@@ -109,37 +111,39 @@ class Agent:
         if not is_first and (not due or self._credit("glances") <= 0):
             return None
         self._next_glance.update({name: allocations * _GLANCE_SPACING[name] for name in (*due, "any")})
-        record = self._look(GLANCE, caller, None)
+        record = self._look(GLANCE, caller, None)[0]
         self._spent["glances"] += record["seconds"]
         return record
 
-    def _search(self, reason: str, caller: FrameType | None) -> dict[str, Any] | None:
-        is_free = reason in ("request", "exit") or not self._has_searched
+    def _search(self, reason: str, caller: FrameType | None, in_use: InUse) -> dict[str, Any] | None:
         # Growth leaves half of the time to the failure that may follow it.
         credit = self._credit("searches") - (_SHARE_OF_RUN * _SHORTEST_RUN / 2 if reason == "growth" else 0)
-        if not is_free and credit <= 0:
-            self._owes_search = True
+        is_asked_for, is_first = reason in ("request", "exit"), self._whole_seconds is None
+        if credit <= 0 and not is_asked_for and (reason == "growth" or not is_first):
+            self._owes_search = reason != "growth"
             return None
-        goes_far = is_free or self._whole_seconds < credit
         # While another thread runs a backward pass, it frees the parts of the graph that a search would read.
         if reason != "observer" and _is_backward_elsewhere():
             self._owes_search = True
-            return self._look(GLANCE, caller, _failure(reason))
-        record = self._look(WHOLE if goes_far else NEAR, caller, _failure(reason))
-        if not is_free:
-            self._spent["searches"] += record["seconds"]
-        if goes_far:
-            self._whole_seconds = record["seconds"]
-        self._has_searched, self._owes_search = self._has_searched or reason != "request", False
+            return self._look(GLANCE, caller, _failure(reason))[0]
+        reach = WHOLE if is_asked_for or (self._whole_seconds or 0) < credit or is_first else NEAR
+        may_stay_near = reason == "growth" or (reason == "exit" and not self._owes_search)
+        record, went_far = self._look(reach, caller, _failure(reason), in_use if may_stay_near else None)
+        if not is_asked_for:
+            self._spent["searches"] += 0 if is_first and went_far else record["seconds"]
+            self._whole_seconds = record["seconds"] if went_far else self._whole_seconds
+        self._owes_search = False
         return record
 
-    def _look(self, reach: str, caller: FrameType | None, failure: BaseException | None) -> dict[str, Any]:
+    def _look(
+        self, reach: str, caller: FrameType | None, failure: BaseException | None, in_use: InUse | None = None
+    ) -> tuple[dict[str, Any], bool]:
         began = time.thread_time()
         look = Look(caller, failure, self._find_holders)
-        look.search(reach)
-        record = look.record(self._modules)
+        look.search(reach, in_use)
+        record, went_far = look.record(self._modules), look.went_far
         del look
-        return {**record, "seconds": round(time.thread_time() - began, 4)}
+        return {**record, "seconds": round(time.thread_time() - began, 4)}, went_far
 
 
 def _is_ours(frame: FrameType) -> bool:

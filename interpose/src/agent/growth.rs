@@ -11,10 +11,11 @@ const LONGEST_STRETCH: Duration = Duration::from_secs(60);
 const RISE_PERCENT: u64 = 1;
 const RISES: usize = 3;
 const GROWTH_PERCENT: u64 = 5;
+const FURTHER_GROWTH_PERCENT: u64 = 25;
 
 /// The counts since the process began.
 #[derive(Clone, Copy, Default)]
-pub struct Activity {
+pub struct AllocationCounts {
     pub allocations: u64,
     pub frees: u64,
     pub stacks: u64,
@@ -22,10 +23,11 @@ pub struct Activity {
 }
 
 pub struct GrowthWatch {
-    stretch_began: (Activity, Instant),
+    stretch_began: (AllocationCounts, Instant),
     /// The floors that memory has never gone back under, lowest first.
     floors: Vec<u64>,
-    last: Activity,
+    grown_floor: u64,
+    last: AllocationCounts,
     /// The peak when the program last did something new, or was last found to have grown.
     settled_peak: u64,
 }
@@ -33,9 +35,10 @@ pub struct GrowthWatch {
 impl Default for GrowthWatch {
     fn default() -> Self {
         Self {
-            stretch_began: (Activity::default(), Instant::now()),
+            stretch_began: (AllocationCounts::default(), Instant::now()),
             floors: Vec::new(),
-            last: Activity::default(),
+            grown_floor: 0,
+            last: AllocationCounts::default(),
             settled_peak: 0,
         }
     }
@@ -48,10 +51,11 @@ impl GrowthWatch {
     }
 
     /// `take_floor` gives the least in use since it was last called.
-    pub fn has_grown(&mut self, now: Activity, take_floor: impl FnOnce() -> u64) -> bool {
+    pub fn has_grown(&mut self, now: AllocationCounts, take_floor: impl FnOnce() -> u64) -> bool {
         let has_grown = self.has_risen(now, take_floor) | self.has_soared(now);
         if has_grown {
             self.floors.drain(..self.floors.len().saturating_sub(1));
+            self.grown_floor = self.floors.last().copied().unwrap_or(0);
             self.settled_peak = now.peak;
         }
         has_grown
@@ -59,7 +63,7 @@ impl GrowthWatch {
 
     /// A fast leak can fill the card within one stretch. It shows as a peak that doubles while
     /// the program only repeats itself.
-    fn has_soared(&mut self, now: Activity) -> bool {
+    fn has_soared(&mut self, now: AllocationCounts) -> bool {
         let last = std::mem::replace(&mut self.last, now);
         if now.stacks > last.stacks || self.floors.is_empty() || !frees_enough(last, now) {
             self.settled_peak = now.peak;
@@ -68,7 +72,7 @@ impl GrowthWatch {
     }
 
     /// Ends the stretch if it is long enough, and compares its floor with the earlier ones.
-    fn has_risen(&mut self, now: Activity, take_floor: impl FnOnce() -> u64) -> bool {
+    fn has_risen(&mut self, now: AllocationCounts, take_floor: impl FnOnce() -> u64) -> bool {
         let (before, began) = self.stretch_began;
         let allocations = now.allocations.saturating_sub(before.allocations);
         // A forward pass has a stack for most of its allocations, so no stretch lies within one.
@@ -79,7 +83,11 @@ impl GrowthWatch {
         }
         self.stretch_began = (now, Instant::now());
         let floor = take_floor();
-        if !frees_enough(before, now) {
+        // While the program still does new things, it is warming up.
+        if now.stacks.saturating_sub(before.stacks) * 8 > allocations {
+            self.floors.clear();
+            return false;
+        } else if !frees_enough(before, now) {
             return false;
         }
         let exceeds = |lower: u64, percent| floor > lower + lower / 100 * percent;
@@ -87,11 +95,13 @@ impl GrowthWatch {
         if self.floors.last().is_none_or(|&last| exceeds(last, RISE_PERCENT)) {
             self.floors.push(floor);
         }
-        self.floors.len() > RISES && exceeds(self.floors[1], GROWTH_PERCENT)
+        self.floors.len() > RISES
+            && exceeds(self.floors[1], GROWTH_PERCENT)
+            && exceeds(self.grown_floor, FURTHER_GROWTH_PERCENT)
     }
 }
 
 /// Allocating without freeing is how a model is loaded.
-fn frees_enough(before: Activity, now: Activity) -> bool {
+fn frees_enough(before: AllocationCounts, now: AllocationCounts) -> bool {
     now.frees.saturating_sub(before.frees) * 8 >= now.allocations.saturating_sub(before.allocations)
 }

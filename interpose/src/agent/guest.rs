@@ -72,7 +72,10 @@ impl Agent {
         let calls = std::mem::take(&mut *lock(&self.module_calls));
         let is_rising = u8::from(lock(&self.growth).is_rising());
         let allocations = self.allocations.load(Relaxed);
-        let message = format!("{} {allocations} {is_rising} {calls}", reason.name());
+        let (blocks, bytes) =
+            (allocations.saturating_sub(self.frees.load(Relaxed)), self.in_use.load(Relaxed));
+        let message =
+            format!("{} {allocations} {blocks} {bytes} {is_rising} {calls}", reason.name());
         let began = trace.now();
         // SAFETY: the module is never freed.
         let answer: Object =

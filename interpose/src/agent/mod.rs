@@ -14,7 +14,7 @@ use crate::settings;
 use crate::threads::lock;
 use crate::trace::Trace;
 use gpumemtrace_capture::{AllocatorId, Definition, MemoryKind, OUT_OF_MEMORY, Op};
-use growth::{Activity, GrowthWatch};
+use growth::{AllocationCounts, GrowthWatch};
 use interpreter::CPython;
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -179,7 +179,7 @@ impl Agent {
         self.next_check.store(allocations + spacing.min(MOST_ALLOCATIONS_UNCHECKED), Relaxed);
         let take_floor = || self.floor.swap(self.in_use.load(Relaxed), Relaxed).max(0) as u64;
         let activity =
-            Activity { allocations, frees, stacks, peak: self.peak.load(Relaxed) as u64 };
+            AllocationCounts { allocations, frees, stacks, peak: self.peak.load(Relaxed) as u64 };
         if self.growth.try_lock().is_ok_and(|mut watch| watch.has_grown(activity, take_floor)) {
             self.want(Reason::Growth);
         } else if allocations >= self.next_probe.load(Relaxed) {

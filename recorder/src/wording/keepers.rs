@@ -37,7 +37,7 @@ pub fn advice(keeper: &Keeper) -> String {
     let holder = holder_of(&keeper.path);
     plain(&match keeper.advice() {
         KeeperAdvice::FreeInNativeCode => {
-            "No Python variable can release this memory: the native code that holds it must free it, or reuse it."
+            "No tensor or array owns this memory, so deleting variables may not help: the library that allocated it must free it, or reuse it."
                 .to_owned()
         }
         KeeperAdvice::BreakCycle(link) => format!(

@@ -4,8 +4,8 @@ use super::record::KeeperPath;
 use super::{Link, LinkKind, Look, Looks, Reach, TensorRole};
 use crate::model::{Model, Moment, Origin};
 use crate::total;
-use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::{Block, Ledger};
+use gpumemtrace_capture::{AllocatorId, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -186,7 +186,10 @@ impl<'a> Looks<'a> {
 
     fn sighting(self, look: &'a Look, block: &Block) -> Option<Sighting<'a>> {
         let storage = look.record.storage_at(block.address);
-        let could_tell = storage.is_some() || look.record.is_complete();
+        // Other allocators have owners in Python that a look does not know.
+        let is_known = [AllocatorId::DRIVER, AllocatorId::PYTORCH, AllocatorId::CUPY]
+            .contains(&block.allocator());
+        let could_tell = storage.is_some() || (is_known && look.record.is_complete());
         let was_live =
             || block.born <= look.record.began && self.live(look).contains_key(&block.serial);
         (could_tell && was_live()).then(|| Sighting {

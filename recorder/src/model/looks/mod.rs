@@ -11,7 +11,7 @@ pub use record::{Link, LinkKind, LookRecord, ModuleName, Reach, TensorRole};
 use super::{Model, Moment};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{Dictionary, LookPart, ModuleCallId, StackId};
-use record::Storage;
+use record::{SeenStorage, TensorLayout};
 use rustc_hash::FxHashMap;
 use std::sync::OnceLock;
 
@@ -26,6 +26,8 @@ pub struct TensorFact<'a> {
     /// Those of the largest tensor on it.
     pub shape: &'a [u64],
     pub dtype: &'a str,
+    /// What the program asked for, which the allocator has rounded up to the block. 0 if unknown.
+    pub bytes: u64,
     pub keeper: &'a str,
 }
 
@@ -89,16 +91,16 @@ impl<'a> Looks<'a> {
         let mut fact = None;
         let since = self.log.looks.partition_point(|look| look.record.began < block.born);
         for look in &self.log.looks[since..] {
-            let Some(&Storage(_, keeper, layout, role)) = look.record.storage_at(block.address)
+            let Some(&SeenStorage(_, keeper, layout, role)) = look.record.storage_at(block.address)
             else {
                 continue;
             };
             if !self.live(look).contains_key(&block.serial) {
                 break;
             }
-            let ((dtype, shape), keeper) =
-                (&look.record.layouts[layout], &look.record.keepers[keeper]);
-            fact = Some(TensorFact { role, shape, dtype, keeper: &keeper.path });
+            let TensorLayout(dtype, shape, bytes) = &look.record.layouts[layout];
+            let keeper = &look.record.keepers[keeper].path;
+            fact = Some(TensorFact { role, shape, dtype, bytes: *bytes, keeper });
             if role.is_some() {
                 break;
             }

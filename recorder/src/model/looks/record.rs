@@ -105,7 +105,11 @@ pub(super) struct KeeperPath {
 
 /// An address, an index into the keepers, one into the layouts, and a role.
 #[derive(Deserialize)]
-pub(super) struct Storage(pub u64, pub usize, pub usize, pub Option<TensorRole>);
+pub(super) struct SeenStorage(pub u64, pub usize, pub usize, pub Option<TensorRole>);
+
+/// A dtype, a shape and the bytes of the storage.
+#[derive(Deserialize)]
+pub(super) struct TensorLayout(pub String, pub Vec<u64>, #[serde(default)] pub u64);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -117,6 +121,8 @@ pub struct LookRecord {
     pub gave_up: bool,
     /// This PyTorch does not show what its graphs have saved.
     pub missed_graphs: bool,
+    /// It met a tensor or an array whose memory it cannot read, such as a sparse one.
+    pub missed_arrays: bool,
     pub objects: u64,
     /// The processor time that it took.
     pub seconds: f64,
@@ -128,10 +134,9 @@ pub struct LookRecord {
     pub ended: u64,
     pub(super) modules: Vec<(ModuleCallId, String, String, String)>,
     pub(super) keepers: Vec<KeeperPath>,
-    /// Each a dtype and a shape.
-    pub(super) layouts: Vec<(String, Vec<u64>)>,
+    pub(super) layouts: Vec<TensorLayout>,
     /// By address.
-    pub(super) storages: Vec<Storage>,
+    pub(super) storages: Vec<SeenStorage>,
 }
 
 impl LookRecord {
@@ -146,13 +151,13 @@ impl LookRecord {
         record
     }
 
-    pub(super) fn storage_at(&self, address: u64) -> Option<&Storage> {
+    pub(super) fn storage_at(&self, address: u64) -> Option<&SeenStorage> {
         let index = self.storages.binary_search_by_key(&address, |storage| storage.0);
         index.ok().map(|index| &self.storages[index])
     }
 
     /// Whether a block that it did not reach is held by nothing in Python.
     pub(super) fn is_complete(&self) -> bool {
-        self.reach == Reach::Whole && !self.gave_up && !self.missed_graphs
+        self.reach == Reach::Whole && !self.gave_up && !self.missed_graphs && !self.missed_arrays
     }
 }
