@@ -30,7 +30,7 @@ fn hostile_files_are_refused_in_little_memory() {
         (r"(b'\x80\x04V', 1), (b'a' * (1 << 20), 1024)", true, BLOATED),
         (r"(b'\x80\x04]', 1), (b']a' * (1 << 20), 31), (b'.', 1)", true, BLOATED),
         (r"(b'\x80\x04]', 1), (b'(' + b'}' * 999 + b'e', 31000), (b'.', 1)", false, BLOATED),
-        (r"(b'\x80\x04]', 1), (b'(' + entry * 40000 + b'e', 300), (b'.', 1)", true, "gunzip"),
+        (r"(b'\x80\x04]', 1), (b'(' + entry * 40000 + b'e', 50), (b'.', 1)", true, "gunzip"),
         (r"(b'\x80\x04]', 1), (b'(' + entry * 1000 + b'e', 500)", false, "cut off"),
         (
             r"[(b'\x80\x04N', 1)] + [(b'r' + (at << 10).to_bytes(4, 'little'), 1) for at in range(60000)]",

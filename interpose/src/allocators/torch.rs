@@ -12,12 +12,12 @@ use std::mem::transmute;
 /// `c10::Device`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Device {
+struct TorchDevice {
     kind: i8,
     index: i8,
 }
 
-impl Device {
+impl TorchDevice {
     /// `None` unless it is a CUDA device.
     fn ordinal(self) -> Option<u8> {
         const CUDA: i8 = 1;
@@ -32,9 +32,9 @@ unsafe extern "C-unwind" fn report_usage(
     size: i64,
     allocated: u64,
     reserved: u64,
-    device: Device,
+    device: TorchDevice,
 ) {
-    type Real = unsafe extern "C-unwind" fn(u64, i64, u64, u64, Device);
+    type Real = unsafe extern "C-unwind" fn(u64, i64, u64, u64, TorchDevice);
     static REAL: Cached = Cached::new();
     match device.ordinal() {
         Some(device) if size >= 0 => {
@@ -62,9 +62,9 @@ unsafe extern "C-unwind" fn report_out_of_memory(
     size: i64,
     allocated: u64,
     reserved: u64,
-    device: Device,
+    device: TorchDevice,
 ) {
-    type Real = unsafe extern "C-unwind" fn(i64, u64, u64, Device);
+    type Real = unsafe extern "C-unwind" fn(i64, u64, u64, TorchDevice);
     static REAL: Cached = Cached::new();
     if let Some(device) = device.ordinal() {
         spill::cache_refused();

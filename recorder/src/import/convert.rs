@@ -1,7 +1,7 @@
 //! A snapshot's starting state and history, as events.
 
-use super::snapshot::{Action, Entry, Snapshot, Span};
-use super::start::{Spans, State, overlapping};
+use super::snapshot::{Extent, HistoryAction, HistoryEntry, TorchSnapshot};
+use super::start::{Extents, LiveExtents, overlapping};
 use crate::trace::TraceBuilder;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, Space, StackId};
 use rustc_hash::FxHashMap;
@@ -12,23 +12,23 @@ const MAX_MAPPED_PIECES: u64 = 2_000_000;
 const MAX_TIME_US: u64 = 1 << 48;
 
 pub(super) fn write_events(
-    snapshot: &Snapshot,
-    start: &State,
+    snapshot: &TorchSnapshot,
+    start: &LiveExtents,
     builder: &mut TraceBuilder,
 ) -> Result<(), String> {
     let history = &snapshot.history;
     let entries_of = |action| history.iter().enumerate().filter(move |(_, e)| e.action == action);
-    let edges = |(_, entry): (usize, &Entry)| [entry.span.address, entry.span.end()];
-    let mut writer = Writer {
+    let edges = |(_, entry): (usize, &HistoryEntry)| [entry.span.address, entry.span.end()];
+    let mut writer = EventWriter {
         builder,
         time: 0,
-        live: State::default(),
-        cuts: entries_of(Action::Unmap).flat_map(edges).collect(),
+        live: LiveExtents::default(),
+        cuts: entries_of(HistoryAction::Unmap).flat_map(edges).collect(),
         handles: FxHashMap::default(),
         handles_made: 0,
     };
-    let end = State::at_end_of(snapshot);
-    let last_segment_at: FxHashMap<u64, usize> = entries_of(Action::SegmentAlloc)
+    let end = LiveExtents::at_end_of(snapshot);
+    let last_segment_at: FxHashMap<u64, usize> = entries_of(HistoryAction::SegmentAlloc)
         .map(|(index, entry)| (entry.span.address, index))
         .collect();
 
@@ -39,18 +39,18 @@ pub(super) fn write_events(
         let mut entry = *entry;
         // Only the final segments say which pool they belong to.
         let lasting = match entry.action {
-            Action::SegmentAlloc if last_segment_at[&entry.span.address] == index => {
+            HistoryAction::SegmentAlloc if last_segment_at[&entry.span.address] == index => {
                 end.segments.get(&entry.span.address).copied()
             }
-            Action::Map => overlapping(&end.mapped, &entry.span),
+            HistoryAction::Map => overlapping(&end.mapped, &entry.span),
             _ => None,
         };
         entry.span.in_private_pool |= lasting.is_some_and(|segment| segment.in_private_pool);
         let is_completed_at_once = history.get(index + 1).is_some_and(|next| {
-            next.action == Action::Free && next.span.address == entry.span.address
+            next.action == HistoryAction::Free && next.span.address == entry.span.address
         });
-        if entry.action == Action::FreeRequested && is_completed_at_once {
-            entry.action = Action::Free;
+        if entry.action == HistoryAction::FreeRequested && is_completed_at_once {
+            entry.action = HistoryAction::Free;
         }
         writer.write(&entry)?;
     }
@@ -61,10 +61,10 @@ pub(super) fn write_events(
     Ok(())
 }
 
-struct Writer<'a> {
+struct EventWriter<'a> {
     builder: &'a mut TraceBuilder,
     time: u64,
-    live: State,
+    live: LiveExtents,
     /// A mapping is released whole, so ranges are mapped in pieces that end where an unmap does.
     cuts: BTreeSet<u64>,
     /// The handle of each mapped piece, by its address.
@@ -72,38 +72,40 @@ struct Writer<'a> {
     handles_made: u64,
 }
 
-impl Writer<'_> {
-    fn write(&mut self, entry: &Entry) -> Result<(), String> {
+impl EventWriter<'_> {
+    fn write(&mut self, entry: &HistoryEntry) -> Result<(), String> {
         self.time = entry.time_us.min(MAX_TIME_US) * 1000;
         let span = &entry.span;
         match entry.action {
-            Action::Alloc => self.allocate_tensor(span),
-            Action::FreeRequested => self.push(span, Op::FreeRequested { address: span.address }),
-            Action::Free => self.free_tensor(span),
-            Action::SegmentAlloc => self.allocate_segment(span),
-            Action::SegmentFree => self.free_segment(span),
-            Action::Map => self.map(span)?,
-            Action::Unmap => self.unmap(span),
-            Action::OutOfMemory { device_free } => self.fail(span, device_free),
-            Action::PhaseBegin(name) => {
+            HistoryAction::Alloc => self.allocate_tensor(span),
+            HistoryAction::FreeRequested => {
+                self.push(span, Op::FreeRequested { address: span.address })
+            }
+            HistoryAction::Free => self.free_tensor(span),
+            HistoryAction::SegmentAlloc => self.allocate_segment(span),
+            HistoryAction::SegmentFree => self.free_segment(span),
+            HistoryAction::Map => self.map(span)?,
+            HistoryAction::Unmap => self.unmap(span),
+            HistoryAction::OutOfMemory { device_free } => self.fail(span, device_free),
+            HistoryAction::PhaseBegin(name) => {
                 self.push(span, Op::PhaseBegin { name, key: name.0.into() })
             }
-            Action::PhaseEnd(name) => self.push(span, Op::PhaseEnd { key: name.0.into() }),
+            HistoryAction::PhaseEnd(name) => self.push(span, Op::PhaseEnd { key: name.0.into() }),
         }
         Ok(())
     }
 
-    fn event(&self, span: &Span, op: Op) -> Event {
-        let Span { device, stream, stack, .. } = *span;
+    fn event(&self, span: &Extent, op: Op) -> Event {
+        let Extent { device, stream, stack, .. } = *span;
         Event { time: self.time, device, stream, stack, op, ..Event::default() }
     }
 
-    fn push(&mut self, span: &Span, op: Op) {
+    fn push(&mut self, span: &Extent, op: Op) {
         self.builder.push(&self.event(span, op));
     }
 
-    fn allocate_tensor(&mut self, span: &Span) {
-        self.free_tensor(&Span { stack: StackId::NONE, ..*span });
+    fn allocate_tensor(&mut self, span: &Extent) {
+        self.free_tensor(&Extent { stack: StackId::NONE, ..*span });
         self.live.tensors.insert(span.address, *span);
         self.push(span, tensor(span));
         if span.is_pending_free {
@@ -111,15 +113,15 @@ impl Writer<'_> {
         }
     }
 
-    fn free_tensor(&mut self, span: &Span) {
+    fn free_tensor(&mut self, span: &Extent) {
         if self.live.tensors.remove(&span.address).is_some() {
             self.push(span, Op::Free { space: Space::Tensor, address: span.address });
         }
     }
 
-    fn allocate_segment(&mut self, span: &Span) {
+    fn allocate_segment(&mut self, span: &Extent) {
         self.live.segments.insert(span.address, *span);
-        let Span { address, size, .. } = *span;
+        let Extent { address, size, .. } = *span;
         let op = match span.is_on_host {
             true => Op::Alloc { kind: MemoryKind::Pinned, flags: AllocFlags::NONE, address, size },
             false => segment(MemoryKind::Device, address, span),
@@ -127,19 +129,19 @@ impl Writer<'_> {
         self.push(span, op);
     }
 
-    fn free_segment(&mut self, span: &Span) {
+    fn free_segment(&mut self, span: &Extent) {
         if self.live.segments.remove(&span.address).is_some() {
             self.push(span, Op::Free { space: Space::Linear, address: span.address });
         }
     }
 
-    fn map(&mut self, range: &Span) -> Result<(), String> {
+    fn map(&mut self, range: &Extent) -> Result<(), String> {
         self.unmap(range);
         let mut address = range.address;
         while address < range.end() {
             let end =
                 self.cuts.range(address + 1..range.end()).next().map_or(range.end(), |&at| at);
-            let piece = Span { address, size: end - address, ..*range };
+            let piece = Extent { address, size: end - address, ..*range };
             self.handles_made += 1;
             let handle = self.handles_made;
             if handle > MAX_MAPPED_PIECES {
@@ -156,8 +158,8 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn unmap(&mut self, range: &Span) {
-        while let Some(Span { address, size, .. }) = overlapping(&self.live.mapped, range) {
+    fn unmap(&mut self, range: &Extent) {
+        while let Some(Extent { address, size, .. }) = overlapping(&self.live.mapped, range) {
             self.live.mapped.remove(&address);
             self.push(range, Op::Unmap { address, size });
             if let Some(handle) = self.handles.remove(&address) {
@@ -166,7 +168,7 @@ impl Writer<'_> {
         }
     }
 
-    fn fail(&mut self, request: &Span, device_free: Option<u64>) {
+    fn fail(&mut self, request: &Extent, device_free: Option<u64>) {
         if let Some(free) = device_free {
             // A snapshot does not say how large the card is.
             self.push(request, Op::DeviceSample { lists_processes: false, free, total: 0 });
@@ -175,8 +177,8 @@ impl Writer<'_> {
     }
 
     /// The recording may have been switched off some time before the snapshot was taken.
-    fn catch_up(&mut self, end: &State) {
-        let unknown = |span: &Span| Span { stack: StackId::NONE, ..*span };
+    fn catch_up(&mut self, end: &LiveExtents) {
+        let unknown = |span: &Extent| Extent { stack: StackId::NONE, ..*span };
         let gone = lacking(&self.live.tensors, &end.tensors);
         gone.iter().for_each(|tensor| self.free_tensor(&unknown(tensor)));
         let gone = lacking(&self.live.segments, &end.segments);
@@ -189,16 +191,16 @@ impl Writer<'_> {
 }
 
 /// Those of `spans` that `others` lacks.
-fn lacking(spans: &Spans, others: &Spans) -> Vec<Span> {
+fn lacking(spans: &Extents, others: &Extents) -> Vec<Extent> {
     spans.values().filter(|span| !others.contains_key(&span.address)).copied().collect()
 }
 
-fn tensor(span: &Span) -> Op {
-    let Span { address, size, .. } = *span;
+fn tensor(span: &Extent) -> Op {
+    let Extent { address, size, .. } = *span;
     Op::Alloc { kind: MemoryKind::Tensor, flags: AllocFlags::TORCH, address, size }
 }
 
-fn segment(kind: MemoryKind, address: u64, span: &Span) -> Op {
+fn segment(kind: MemoryKind, address: u64, span: &Extent) -> Op {
     let flags = AllocFlags::TORCH | AllocFlags::SEGMENT;
     let flags = flags.with(AllocFlags::IN_CAPTURE, span.in_private_pool);
     Op::Alloc { kind, flags, address, size: span.size }

@@ -15,13 +15,13 @@ const RECORDING_FUNCTIONS: [&str; 4] =
 const RECORDING_DEPTH: usize = 12;
 
 /// Snapshots share their frames and lists, so each is converted once.
-pub(super) struct Stacks<'b> {
+pub(super) struct StackConverter<'b> {
     builder: &'b mut TraceBuilder,
     stacks: FxHashMap<u32, StackId>,
     frames: FxHashMap<u32, FrameId>,
 }
 
-impl<'b> Stacks<'b> {
+impl<'b> StackConverter<'b> {
     pub fn new(builder: &'b mut TraceBuilder) -> Self {
         Self { builder, stacks: FxHashMap::default(), frames: FxHashMap::default() }
     }

@@ -10,7 +10,7 @@ use crate::trace::TraceBuilder;
 use crate::{Problem, pickle};
 use gpumemtrace_capture::Definition;
 use gpumemtrace_capture::definition::{Device, Process};
-use snapshot::Snapshot;
+use snapshot::TorchSnapshot;
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -18,7 +18,7 @@ use std::path::Path;
 pub(crate) fn torch_snapshot(bytes: &[u8], path: &Path) -> Result<Vec<u8>, Problem> {
     let pickle = pickle::read(bytes).map_err(|refusal| Problem::Refused(refusal.to_string()))?;
     let mut builder = TraceBuilder::default();
-    let snapshot = Snapshot::read(&pickle, &mut builder).map_err(Problem::Refused)?;
+    let snapshot = TorchSnapshot::read(&pickle, &mut builder).map_err(Problem::Refused)?;
     drop(pickle);
 
     let name = path.file_name().unwrap_or_default().to_string_lossy();
@@ -46,7 +46,7 @@ pub(crate) fn torch_snapshot(bytes: &[u8], path: &Path) -> Result<Vec<u8>, Probl
     Ok(builder.finish(None)?)
 }
 
-fn notices(snapshot: &Snapshot, earlier_tensors: usize) -> Vec<String> {
+fn notices(snapshot: &TorchSnapshot, earlier_tensors: usize) -> Vec<String> {
     if snapshot.history.is_empty() {
         return vec![
             "The snapshot has no history, so it shows one moment and no failure. Call \

@@ -1,6 +1,6 @@
 //! What a snapshot says, in one form whichever PyTorch wrote it.
 
-use super::frames::{Stacks, shortened};
+use super::frames::{StackConverter, shortened};
 use crate::frameworks::torch_settings;
 use crate::pickle::{Node, Pickle};
 use crate::trace::TraceBuilder;
@@ -13,7 +13,7 @@ const STEP_WITHOUT_CLOCK_US: u64 = 1000;
 
 /// A segment, a mapped range or a tensor.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Span {
+pub(super) struct Extent {
     pub device: u8,
     pub address: u64,
     pub size: u64,
@@ -26,14 +26,14 @@ pub(super) struct Span {
     pub is_on_host: bool,
 }
 
-impl Span {
+impl Extent {
     pub fn end(&self) -> u64 {
         self.address.saturating_add(self.size)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Action {
+pub(super) enum HistoryAction {
     Alloc,
     FreeRequested,
     Free,
@@ -47,25 +47,25 @@ pub(super) enum Action {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Entry {
-    pub action: Action,
+pub(super) struct HistoryEntry {
+    pub action: HistoryAction,
     /// Microseconds since the start, which lies just before the first entry.
     pub time_us: u64,
-    pub span: Span,
+    pub span: Extent,
 }
 
 #[derive(Default)]
-pub(super) struct Snapshot {
+pub(super) struct TorchSnapshot {
     /// The segments and tensors at the moment of the snapshot.
-    pub segments: Vec<Span>,
-    pub tensors: Vec<Span>,
+    pub segments: Vec<Extent>,
+    pub tensors: Vec<Extent>,
     /// What led up to it, on all devices, in order.
-    pub history: Vec<Entry>,
+    pub history: Vec<HistoryEntry>,
     pub started_unix_us: Option<u64>,
     pub allocator_settings: Option<String>,
 }
 
-impl Snapshot {
+impl TorchSnapshot {
     /// Defines the stacks and names in `builder`. An error says what is wrong, for the user.
     pub fn read(pickle: &Pickle, builder: &mut TraceBuilder) -> Result<Self, String> {
         let root = pickle.root();
@@ -76,9 +76,9 @@ impl Snapshot {
         if !(segments.is_list() || traces.is_list()) || !segments.items().take(1).all(is_segment) {
             return Err(describe_stranger(root));
         }
-        let mut reader = Reader {
+        let mut reader = SnapshotReader {
             snapshot: Self::default(),
-            stacks: Stacks::new(builder),
+            stacks: StackConverter::new(builder),
             visits_left: pickle.item_count(),
         };
         for segment in reader.visit(segments)? {
@@ -95,14 +95,14 @@ impl Snapshot {
     }
 }
 
-struct Reader<'b> {
-    snapshot: Snapshot,
-    stacks: Stacks<'b>,
+struct SnapshotReader<'b> {
+    snapshot: TorchSnapshot,
+    stacks: StackConverter<'b>,
     /// Lists that are shared between lists could multiply a small file into billions of blocks.
     visits_left: usize,
 }
 
-impl Reader<'_> {
+impl SnapshotReader<'_> {
     fn visit<'a>(
         &mut self,
         list: Node<'a>,
@@ -113,7 +113,7 @@ impl Reader<'_> {
     }
 
     fn add_segment(&mut self, node: Node) -> Result<(), String> {
-        let segment = Span {
+        let segment = Extent {
             device: ordinal(node.get("device").number().unwrap_or(0))?,
             address: required(node, "segment", "address")?,
             size: size(node, "segment", "total_size")?,
@@ -121,7 +121,7 @@ impl Reader<'_> {
             stack: self.stacks.stack(node.get("frames")),
             is_expandable: node.get("is_expandable").number() == Some(1),
             in_private_pool: is_private(node.get("segment_pool_id")),
-            ..Span::default()
+            ..Extent::default()
         };
         self.snapshot.segments.push(segment);
         // Up to PyTorch 2.0, blocks have no address, and their stack is in a list of past tenants.
@@ -140,7 +140,7 @@ impl Reader<'_> {
             let sizes = [tenant.get("real_size").number(), block.get("requested_size").number()];
             let requested =
                 sizes.into_iter().flatten().find(|size| (1..=block_size).contains(size));
-            self.snapshot.tensors.push(Span {
+            self.snapshot.tensors.push(Extent {
                 address,
                 size: requested.unwrap_or(block_size),
                 stack: self.stacks.stack(tenant.get("frames")),
@@ -156,50 +156,51 @@ impl Reader<'_> {
         let mut time_us = 0;
         for node in self.visit(trace)? {
             let action = match node.get("action").text() {
-                Some("alloc") => Action::Alloc,
-                Some("free_requested") => Action::FreeRequested,
-                Some("free_completed" | "free") => Action::Free,
-                Some("segment_alloc") => Action::SegmentAlloc,
-                Some("segment_free") => Action::SegmentFree,
-                Some("segment_map") => Action::Map,
-                Some("segment_unmap") => Action::Unmap,
+                Some("alloc") => HistoryAction::Alloc,
+                Some("free_requested") => HistoryAction::FreeRequested,
+                Some("free_completed" | "free") => HistoryAction::Free,
+                Some("segment_alloc") => HistoryAction::SegmentAlloc,
+                Some("segment_free") => HistoryAction::SegmentFree,
+                Some("segment_map") => HistoryAction::Map,
+                Some("segment_unmap") => HistoryAction::Unmap,
                 Some("oom") => {
-                    Action::OutOfMemory { device_free: node.get("device_free").number() }
+                    HistoryAction::OutOfMemory { device_free: node.get("device_free").number() }
                 }
                 Some(_) => continue,
                 None => return Err(missing(WHAT, "action")),
             };
             let (address, size) = match action {
                 // A request can be absurd, and that is then the answer.
-                Action::OutOfMemory { .. } => (0, required(node, WHAT, "size")?),
+                HistoryAction::OutOfMemory { .. } => (0, required(node, WHAT, "size")?),
                 _ => (required(node, WHAT, "addr")?, size(node, WHAT, "size")?),
             };
-            let span = Span {
+            let span = Extent {
                 device: ordinal(device)?,
                 address,
                 size,
                 stream: node.get("stream").number().unwrap_or(0),
                 stack: self.stacks.stack(node.get("frames")),
                 in_private_pool: is_private(node.get("pool_id")),
-                ..Span::default()
+                ..Extent::default()
             };
             time_us = node.get("time_us").number().unwrap_or(0).max(time_us);
-            self.snapshot.history.push(Entry { action, time_us, span });
+            self.snapshot.history.push(HistoryEntry { action, time_us, span });
         }
         Ok(())
     }
 
     /// A history can be recorded without its completed frees. Then a request is all there is to see.
     fn complete_frees(&mut self) {
-        let Snapshot { history, tensors, .. } = &mut self.snapshot;
-        if history.iter().any(|entry| entry.action == Action::Free) {
+        let TorchSnapshot { history, tensors, .. } = &mut self.snapshot;
+        if history.iter().any(|entry| entry.action == HistoryAction::Free) {
             return;
         }
         let pending = tensors.iter().filter(|tensor| tensor.is_pending_free);
         let mut still_pending: FxHashSet<u64> = pending.map(|tensor| tensor.address).collect();
-        for entry in history.iter_mut().rev().filter(|it| it.action == Action::FreeRequested) {
+        for entry in history.iter_mut().rev().filter(|it| it.action == HistoryAction::FreeRequested)
+        {
             if !still_pending.remove(&entry.span.address) {
-                entry.action = Action::Free;
+                entry.action = HistoryAction::Free;
             }
         }
     }
@@ -210,12 +211,12 @@ impl Reader<'_> {
             let key = if node.get("size").number().is_some() { "size" } else { "total_size" };
             let holders = node.get("blocks").items().take(1).chain([node]);
             let frames = holders.map(|it| it.get("frames")).find(|it| it.items().len() > 0);
-            self.snapshot.segments.push(Span {
+            self.snapshot.segments.push(Extent {
                 address: required(node, "host segment", "address")?,
                 size: size(node, "host segment", key)?,
                 stack: frames.map_or(StackId::NONE, |frames| self.stacks.stack(frames)),
                 is_on_host: true,
-                ..Span::default()
+                ..Extent::default()
             });
         }
         let first = self.snapshot.history.len();
@@ -223,13 +224,14 @@ impl Reader<'_> {
         let entries = self.snapshot.history.split_off(first);
         for (index, mut entry) in entries.iter().copied().enumerate() {
             // The block that a segment was made for follows it, and has the stack.
-            let is_its_block =
-                |it: &&Entry| it.action == Action::Alloc && it.span.address == entry.span.address;
+            let is_its_block = |it: &&HistoryEntry| {
+                it.action == HistoryAction::Alloc && it.span.address == entry.span.address
+            };
             if let Some(next) = entries.get(index + 1).filter(is_its_block) {
                 entry.span.stack = next.span.stack;
             }
             entry.span.is_on_host = true;
-            if matches!(entry.action, Action::SegmentAlloc | Action::SegmentFree) {
+            if matches!(entry.action, HistoryAction::SegmentAlloc | HistoryAction::SegmentFree) {
                 self.snapshot.history.push(entry);
             }
         }
@@ -248,15 +250,15 @@ impl Reader<'_> {
         };
         for node in annotations.items() {
             let phase = match node.get("stage").text() {
-                Some("START") => Action::PhaseBegin,
-                Some("END") => Action::PhaseEnd,
+                Some("START") => HistoryAction::PhaseBegin,
+                Some("END") => HistoryAction::PhaseEnd,
                 _ => continue,
             };
             // Annotations are kept apart, so they can reach further back than the history.
             let time = node.get("time_us").number().filter(|time| (first..=last).contains(time));
             if let Some(time_us) = time {
                 let action = phase(self.stacks.name(node.get("name")));
-                history.push(Entry { action, time_us, span: Span::default() });
+                history.push(HistoryEntry { action, time_us, span: Extent::default() });
             }
         }
         history.sort_by_key(|entry| entry.time_us);

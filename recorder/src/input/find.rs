@@ -1,7 +1,7 @@
 //! From the paths that a user gave to the files that they mean.
 
 use super::sniff::{self, Content};
-use super::{Source, job};
+use super::{InputFile, job};
 use crate::{Error, Problem};
 use rustc_hash::FxHashSet;
 use std::io;
@@ -58,7 +58,7 @@ fn expand(path: &Path) -> io::Result<Vec<PathBuf>> {
 fn inputs_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let (mut traces, mut snapshots) = (Vec::new(), Vec::new());
     for file in entries(folder)?.into_iter().filter(|entry| entry.is_file()) {
-        let head = Source::open(&file).map(|source| source.head).unwrap_or_default();
+        let head = InputFile::open(&file).map(|source| source.head).unwrap_or_default();
         let is_named_as_trace = file.to_string_lossy().trim_end_matches(".gz").ends_with(".gmt");
         if is_named_as_trace || Content::of(&head) == Content::Trace {
             traces.push(file);

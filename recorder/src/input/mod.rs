@@ -29,7 +29,7 @@ const CHECKSUM_REACH: u64 = 16;
 /// Opens a file by its content, whatever its name, gzipped or not.
 pub fn open(path: &Path) -> Result<Trace, Error> {
     let at = |problem: Problem| problem.at(path);
-    let source = Source::open(path).map_err(at)?;
+    let source = InputFile::open(path).map_err(at)?;
     match Content::of(&source.head) {
         Content::Trace if !source.gzipped => Trace::open(path),
         Content::Trace => Trace::from_bytes(path, source.read_trace().map_err(at)?),
@@ -42,14 +42,14 @@ pub fn open(path: &Path) -> Result<Trace, Error> {
 }
 
 /// A file's content, unpacked if it is gzipped. It is measured before it is held in memory.
-struct Source {
+struct InputFile {
     head: Vec<u8>,
     file: File,
     file_bytes: u64,
     gzipped: bool,
 }
 
-impl Source {
+impl InputFile {
     fn open(path: &Path) -> Result<Self, Problem> {
         let metadata = path.metadata()?;
         if !metadata.is_file() {

@@ -8,7 +8,7 @@ mod write;
 pub use read::read;
 pub use survey::survey;
 pub use value::{Node, Pickle};
-pub use write::{Shared, Writer};
+pub use write::{PickleWriter, Shared};
 
 /// The opcodes, under the names that Python's `pickletools` gives them.
 mod op {

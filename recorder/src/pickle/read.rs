@@ -1,7 +1,7 @@
 //! The pickle machine, without the opcodes that import or call anything.
 
 use super::op::*;
-use super::value::{Pickle, Value};
+use super::value::{Pickle, PickleValue};
 use std::borrow::Cow;
 
 const MAX_DEPTH: u8 = 64;
@@ -13,7 +13,7 @@ const MAX_STACK: usize = 16_000_000;
 const MAX_MEMO_JUMP: usize = 1024;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Refusal {
+pub enum PickleRefusal {
     #[error("the pickle is cut off, as when a process is killed while writing it")]
     CutOff,
     #[error("the pickle is damaged at byte {0}")]
@@ -38,7 +38,7 @@ pub enum Refusal {
     Packed,
 }
 
-impl Refusal {
+impl PickleRefusal {
     /// For an opcode that is not plain data.
     pub(super) fn of_opcode(opcode: u8, position: usize) -> Self {
         let active = ACTIVE.iter().find(|(known, _)| *known == opcode);
@@ -47,7 +47,7 @@ impl Refusal {
     }
 }
 
-type Result<T> = std::result::Result<T, Refusal>;
+type Result<T> = std::result::Result<T, PickleRefusal>;
 
 /// Reads protocols 0 to 5, up to the first `STOP`.
 pub fn read(bytes: &[u8]) -> Result<Pickle<'_>> {
@@ -67,9 +67,9 @@ struct Machine<'a> {
     pickle: Pickle<'a>,
     /// How deep each container's content goes.
     depths: Vec<u8>,
-    stack: Vec<Value>,
+    stack: Vec<PickleValue>,
     marks: Vec<usize>,
-    memo: Vec<Value>,
+    memo: Vec<PickleValue>,
     values: usize,
 }
 
@@ -78,24 +78,30 @@ impl<'a> Machine<'a> {
         let value = match opcode {
             PROTO => return self.slice(1).map(drop),
             FRAME => return self.slice(8).map(drop),
-            MARK if self.marks.len() >= MAX_DEPTH.into() => return Err(Refusal::TooDeep),
+            MARK if self.marks.len() >= MAX_DEPTH.into() => return Err(PickleRefusal::TooDeep),
             MARK => {
                 self.marks.push(self.stack.len());
                 return Ok(());
             }
-            NONE => Value::Nothing,
-            NEWFALSE | NEWTRUE => Value::Small((opcode == NEWTRUE).into()),
+            NONE => PickleValue::Nothing,
+            NEWFALSE | NEWTRUE => PickleValue::Small((opcode == NEWTRUE).into()),
             INT | LONG | BININT | BININT1 | BININT2 | LONG1 => self.integer(opcode)?,
-            FLOAT => self.line().map(|_| Value::Nothing)?,
-            BINFLOAT => self.slice(8).map(|_| Value::Nothing)?,
-            SHORT_BINBYTES => self.counted(1).map(|_| Value::Nothing)?,
-            BINBYTES => self.counted(4).map(|_| Value::Nothing)?,
+            FLOAT => self.line().map(|_| PickleValue::Nothing)?,
+            BINFLOAT => self.slice(8).map(|_| PickleValue::Nothing)?,
+            SHORT_BINBYTES => self.counted(1).map(|_| PickleValue::Nothing)?,
+            BINBYTES => self.counted(4).map(|_| PickleValue::Nothing)?,
             UNICODE | SHORT_BINUNICODE | BINUNICODE => self.text(opcode)?,
-            EMPTY_LIST | EMPTY_TUPLE | EMPTY_SET => self.build(Value::List, self.stack.len())?,
-            EMPTY_DICT => self.build(Value::Dict, self.stack.len())?,
-            LIST | TUPLE => self.pop_mark().and_then(|start| self.build(Value::List, start))?,
-            DICT => self.pop_mark().and_then(|start| self.build(Value::Dict, start))?,
-            TUPLE1..=TUPLE3 => self.build(Value::List, self.last((opcode - TUPLE1 + 1).into())?)?,
+            EMPTY_LIST | EMPTY_TUPLE | EMPTY_SET => {
+                self.build(PickleValue::List, self.stack.len())?
+            }
+            EMPTY_DICT => self.build(PickleValue::Dict, self.stack.len())?,
+            LIST | TUPLE => {
+                self.pop_mark().and_then(|start| self.build(PickleValue::List, start))?
+            }
+            DICT => self.pop_mark().and_then(|start| self.build(PickleValue::Dict, start))?,
+            TUPLE1..=TUPLE3 => {
+                self.build(PickleValue::List, self.last((opcode - TUPLE1 + 1).into())?)?
+            }
             APPEND => return self.extend(self.last(1)?),
             SETITEM => return self.extend(self.last(2)?),
             APPENDS | SETITEMS | ADDITEMS => {
@@ -118,33 +124,36 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    fn refusal(&mut self, opcode: u8) -> Result<Refusal> {
+    fn refusal(&mut self, opcode: u8) -> Result<PickleRefusal> {
         let (module, name) = match opcode {
             GLOBAL | INST => (self.line()?, self.line()?),
             STACK_GLOBAL => match self.stack[..] {
-                [.., Value::Text(module), Value::Text(name)] => {
+                [.., PickleValue::Text(module), PickleValue::Text(name)] => {
                     let text = |index: u32| self.pickle.texts[index as usize].clone();
                     (text(module), text(name))
                 }
                 _ => return Ok(self.damaged()),
             },
-            _ => return Ok(Refusal::of_opcode(opcode, self.position - 1)),
+            _ => return Ok(PickleRefusal::of_opcode(opcode, self.position - 1)),
         };
-        Ok(Refusal::Active(format!("`{}`", format!("{module:.80}.{name:.80}").escape_debug())))
+        Ok(PickleRefusal::Active(format!(
+            "`{}`",
+            format!("{module:.80}.{name:.80}").escape_debug()
+        )))
     }
 
-    fn damaged(&self) -> Refusal {
-        Refusal::Damaged(self.position - 1)
+    fn damaged(&self) -> PickleRefusal {
+        PickleRefusal::Damaged(self.position - 1)
     }
 
     fn slice(&mut self, len: usize) -> Result<&'a [u8]> {
-        let bytes = self.bytes[self.position..].get(..len).ok_or(Refusal::CutOff)?;
+        let bytes = self.bytes[self.position..].get(..len).ok_or(PickleRefusal::CutOff)?;
         self.position += len;
         Ok(bytes)
     }
 
     fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.slice(N)?.try_into().map_err(|_| Refusal::CutOff)
+        self.slice(N)?.try_into().map_err(|_| PickleRefusal::CutOff)
     }
 
     fn unsigned(&mut self, width: usize) -> Result<usize> {
@@ -157,11 +166,12 @@ impl<'a> Machine<'a> {
     }
 
     fn line(&mut self) -> Result<Cow<'a, str>> {
-        let len = memchr::memchr(b'\n', &self.bytes[self.position..]).ok_or(Refusal::CutOff)?;
+        let len =
+            memchr::memchr(b'\n', &self.bytes[self.position..]).ok_or(PickleRefusal::CutOff)?;
         Ok(String::from_utf8_lossy(self.slice(len + 1)?.trim_ascii_end()))
     }
 
-    fn integer(&mut self, opcode: u8) -> Result<Value> {
+    fn integer(&mut self, opcode: u8) -> Result<PickleValue> {
         let number = match opcode {
             BININT1 => Some(self.unsigned(1)? as u64),
             BININT2 => Some(self.unsigned(2)? as u64),
@@ -175,14 +185,14 @@ impl<'a> Machine<'a> {
             },
             _ => self.line()?.trim_end_matches('L').parse().ok(),
         };
-        let Some(number) = number else { return Ok(Value::Nothing) };
-        Ok(u32::try_from(number).map(Value::Small).unwrap_or_else(|_| {
+        let Some(number) = number else { return Ok(PickleValue::Nothing) };
+        Ok(u32::try_from(number).map(PickleValue::Small).unwrap_or_else(|_| {
             self.pickle.wide.push(number);
-            Value::Wide(self.pickle.wide.len() as u32 - 1)
+            PickleValue::Wide(self.pickle.wide.len() as u32 - 1)
         }))
     }
 
-    fn text(&mut self, opcode: u8) -> Result<Value> {
+    fn text(&mut self, opcode: u8) -> Result<PickleValue> {
         let text = match opcode {
             UNICODE => self.line()?,
             SHORT_BINUNICODE => String::from_utf8_lossy(self.counted(1)?),
@@ -190,10 +200,10 @@ impl<'a> Machine<'a> {
         };
         check(self.pickle.texts.len(), MAX_OBJECTS, "strings")?;
         self.pickle.texts.push(text);
-        Ok(Value::Text(self.pickle.texts.len() as u32 - 1))
+        Ok(PickleValue::Text(self.pickle.texts.len() as u32 - 1))
     }
 
-    fn pop(&mut self) -> Result<Value> {
+    fn pop(&mut self) -> Result<PickleValue> {
         self.stack.pop().ok_or_else(|| self.damaged())
     }
 
@@ -208,7 +218,7 @@ impl<'a> Machine<'a> {
     }
 
     /// A new container of the values from `start` on.
-    fn build(&mut self, kind: fn(u32) -> Value, start: usize) -> Result<Value> {
+    fn build(&mut self, kind: fn(u32) -> PickleValue, start: usize) -> Result<PickleValue> {
         let index = self.depths.len();
         check(index, MAX_OBJECTS, "lists and dictionaries")?;
         self.pickle.containers.push(Vec::new());
@@ -220,7 +230,7 @@ impl<'a> Machine<'a> {
     /// Adds the values from `start` on to the container below them.
     fn extend(&mut self, start: usize) -> Result<()> {
         match self.stack[..start].last() {
-            Some(&(Value::List(index) | Value::Dict(index))) => {
+            Some(&(PickleValue::List(index) | PickleValue::Dict(index))) => {
                 self.move_into(index as usize, start)
             }
             _ => Err(self.damaged()),
@@ -229,11 +239,11 @@ impl<'a> Machine<'a> {
 
     fn move_into(&mut self, index: usize, start: usize) -> Result<()> {
         for value in &self.stack[start..] {
-            if let Value::List(inner) | Value::Dict(inner) = *value {
+            if let PickleValue::List(inner) | PickleValue::Dict(inner) = *value {
                 self.depths[index] = self.depths[index].max(self.depths[inner as usize] + 1);
             }
             if self.depths[index] > MAX_DEPTH {
-                return Err(Refusal::TooDeep);
+                return Err(PickleRefusal::TooDeep);
             }
         }
         self.pickle.containers[index].extend(self.stack.drain(start..));
@@ -253,7 +263,7 @@ impl<'a> Machine<'a> {
         let value = *self.stack.last().filter(|_| in_reach).ok_or_else(|| self.damaged())?;
         if index >= self.memo.len() {
             check(index, 2 * MAX_OBJECTS, "shared values")?;
-            self.memo.resize(index + 1, Value::Nothing);
+            self.memo.resize(index + 1, PickleValue::Nothing);
         }
         self.memo[index] = value;
         Ok(())
@@ -261,5 +271,5 @@ impl<'a> Machine<'a> {
 }
 
 fn check(count: usize, limit: usize, what: &'static str) -> Result<()> {
-    if count < limit { Ok(()) } else { Err(Refusal::TooMany(limit, what)) }
+    if count < limit { Ok(()) } else { Err(PickleRefusal::TooMany(limit, what)) }
 }

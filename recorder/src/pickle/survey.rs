@@ -1,7 +1,7 @@
 //! A first pass over a pickle that keeps nothing, to refuse a hostile one before it takes memory.
 
 use super::op::*;
-use super::read::Refusal;
+use super::read::PickleRefusal;
 use std::io::{self, BufRead, Read};
 
 /// What any pickle may take to read.
@@ -21,19 +21,23 @@ const OBJECT_BYTES: u64 = 32;
 
 /// How many of the stream's first bytes [`read`](super::read) needs. It is refused if reading them
 /// would take more than `most_bytes` of memory, or more than a snapshot of its kind could.
-pub fn survey(stream: impl BufRead, most_bytes: u64) -> io::Result<Result<u64, Refusal>> {
-    let mut survey = Survey { stream, tally: Tally::default() };
+pub fn survey(stream: impl BufRead, most_bytes: u64) -> io::Result<Result<u64, PickleRefusal>> {
+    let mut survey = Survey { stream, tally: SurveyTally::default() };
     let flaw = loop {
         let step = survey.step(most_bytes.max(ALLOWANCE));
-        let Tally { position, entries, .. } = survey.tally;
+        let SurveyTally { position, entries, .. } = survey.tally;
         let warranted = (position * MOST_PER_BYTE).min(entries * MOST_PER_ENTRY);
         match step {
-            _ if survey.tally.memory() > ALLOWANCE + warranted => break Refusal::Bloated,
-            _ if survey.tally.memory() > most_bytes.max(ALLOWANCE) => break Refusal::Packed,
-            Ok(Step::More) => {}
-            Ok(Step::Stop) => return Ok(Ok(position)),
-            Ok(Step::Refused(opcode)) => break Refusal::of_opcode(opcode, position as usize - 1),
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => break Refusal::CutOff,
+            _ if survey.tally.memory() > ALLOWANCE + warranted => break PickleRefusal::Bloated,
+            _ if survey.tally.memory() > most_bytes.max(ALLOWANCE) => break PickleRefusal::Packed,
+            Ok(SurveyStep::More) => {}
+            Ok(SurveyStep::Stop) => return Ok(Ok(position)),
+            Ok(SurveyStep::Refused(opcode)) => {
+                break PickleRefusal::of_opcode(opcode, position as usize - 1);
+            }
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                break PickleRefusal::CutOff;
+            }
             Err(error) => return Err(error),
         }
     };
@@ -42,7 +46,7 @@ pub fn survey(stream: impl BufRead, most_bytes: u64) -> io::Result<Result<u64, R
     Ok(if is_small { Ok(survey.tally.position + NAME_BYTES) } else { Err(flaw) })
 }
 
-enum Step {
+enum SurveyStep {
     More,
     Stop,
     Refused(u8),
@@ -50,11 +54,11 @@ enum Step {
 
 struct Survey<R> {
     stream: R,
-    tally: Tally,
+    tally: SurveyTally,
 }
 
 #[derive(Default)]
-struct Tally {
+struct SurveyTally {
     position: u64,
     kept_bytes: u64,
     memo_length: u64,
@@ -64,7 +68,7 @@ struct Tally {
     memo_keys: Vec<u64>,
 }
 
-impl Tally {
+impl SurveyTally {
     fn memory(&self) -> u64 {
         self.position + self.kept_bytes + self.memo_length * VALUE_BYTES
     }
@@ -80,11 +84,11 @@ impl Tally {
 
 impl<R: BufRead> Survey<R> {
     /// No operand is followed for more than `limit` bytes.
-    fn step(&mut self, limit: u64) -> io::Result<Step> {
+    fn step(&mut self, limit: u64) -> io::Result<SurveyStep> {
         let opcode = self.unsigned(1)? as u8;
         let (mut head, mut is_key) = ([0; 24], false);
         let kept = match opcode {
-            STOP => return Ok(Step::Stop),
+            STOP => return Ok(SurveyStep::Stop),
             MARK | APPEND | APPENDS | SETITEM | SETITEMS | ADDITEMS => 0,
             PROTO => self.unsigned(1).map(|_| 0)?,
             FRAME => self.unsigned(8).map(|_| 0)?,
@@ -112,7 +116,7 @@ impl<R: BufRead> Survey<R> {
                 is_key = self.tally.memo_keys.contains(&index);
                 VALUE_BYTES
             }
-            _ => return Ok(Step::Refused(opcode)),
+            _ => return Ok(SurveyStep::Refused(opcode)),
         };
         let is_number = matches!(opcode, BININT1 | BININT2 | BININT | INT | LONG | LONG1);
         self.tally.entries += u64::from(is_number && self.tally.is_at_key);
@@ -120,7 +124,7 @@ impl<R: BufRead> Survey<R> {
         if kept > 0 {
             self.tally.is_at_key = is_key;
         }
-        Ok(Step::More)
+        Ok(SurveyStep::More)
     }
 
     #[inline]

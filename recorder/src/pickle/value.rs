@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) enum Value {
+pub(super) enum PickleValue {
     /// `None`, and what no reader needs: floats, bytes and integers beyond 64 bits.
     #[default]
     Nothing,
@@ -18,10 +18,10 @@ pub(super) enum Value {
 
 #[derive(Default)]
 pub struct Pickle<'a> {
-    pub(super) root: Value,
+    pub(super) root: PickleValue,
     pub(super) wide: Vec<u64>,
     pub(super) texts: Vec<Cow<'a, str>>,
-    pub(super) containers: Vec<Vec<Value>>,
+    pub(super) containers: Vec<Vec<PickleValue>>,
 }
 
 impl Pickle<'_> {
@@ -39,31 +39,31 @@ impl Pickle<'_> {
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     pickle: &'a Pickle<'a>,
-    value: Value,
+    value: PickleValue,
 }
 
 impl<'a> Node<'a> {
     /// A boolean or a number that is not negative.
     pub fn number(self) -> Option<u64> {
         match self.value {
-            Value::Small(number) => Some(number.into()),
-            Value::Wide(index) => Some(self.pickle.wide[index as usize]),
+            PickleValue::Small(number) => Some(number.into()),
+            PickleValue::Wide(index) => Some(self.pickle.wide[index as usize]),
             _ => None,
         }
     }
 
     pub fn text(self) -> Option<&'a str> {
-        let Value::Text(index) = self.value else { return None };
+        let PickleValue::Text(index) = self.value else { return None };
         Some(&self.pickle.texts[index as usize])
     }
 
     pub fn is_list(self) -> bool {
-        matches!(self.value, Value::List(_))
+        matches!(self.value, PickleValue::List(_))
     }
 
     pub fn items(self) -> impl ExactSizeIterator<Item = Node<'a>> {
         let values = match self.value {
-            Value::List(index) => self.pickle.containers[index as usize].as_slice(),
+            PickleValue::List(index) => self.pickle.containers[index as usize].as_slice(),
             _ => &[],
         };
         values.iter().map(move |&value| Self { value, ..self })
@@ -71,7 +71,7 @@ impl<'a> Node<'a> {
 
     pub fn pairs(self) -> impl Iterator<Item = (Node<'a>, Node<'a>)> {
         let values = match self.value {
-            Value::Dict(index) => self.pickle.containers[index as usize].as_slice(),
+            PickleValue::Dict(index) => self.pickle.containers[index as usize].as_slice(),
             _ => &[],
         };
         let node = move |value| Self { value, ..self };
@@ -82,13 +82,13 @@ impl<'a> Node<'a> {
     pub fn get(self, key: &str) -> Node<'a> {
         const MAX_KEYS: usize = 64;
         let found = self.pairs().take(MAX_KEYS).find(|(name, _)| name.text() == Some(key));
-        found.map_or(Self { value: Value::Nothing, ..self }, |(_, value)| value)
+        found.map_or(Self { value: PickleValue::Nothing, ..self }, |(_, value)| value)
     }
 
     /// The same for every reference to one list or dictionary, and for no other.
     pub fn identity(self) -> Option<u32> {
         match self.value {
-            Value::List(index) | Value::Dict(index) => Some(index),
+            PickleValue::List(index) | PickleValue::Dict(index) => Some(index),
             _ => None,
         }
     }

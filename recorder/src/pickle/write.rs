@@ -7,13 +7,13 @@ use rustc_hash::FxHashMap;
 #[derive(Clone, Copy)]
 pub struct Shared(u32);
 
-pub struct Writer {
+pub struct PickleWriter {
     bytes: Vec<u8>,
     texts: FxHashMap<String, Shared>,
     shared: u32,
 }
 
-impl Writer {
+impl PickleWriter {
     /// The pickle of the one value that `write` writes.
     pub fn pickle(write: impl FnOnce(&mut Self)) -> Vec<u8> {
         let mut writer = Self { bytes: vec![PROTO, 2], texts: FxHashMap::default(), shared: 0 };
