@@ -151,6 +151,15 @@ fn an_allocator_inside_another_is_not_counted_twice() {
 }
 
 #[test]
+fn a_leak_in_a_pool_of_managed_memory_is_found_off_the_card() {
+    let run = record(&mut job(RMM, "managed_leak"));
+    let report = run.report();
+    assert_eq!(verdict(&report), ("leak", site("managed")), "{}", words(&run));
+    assert_eq!(report["processes"][0]["peak"]["bytes"], 0);
+    assert!(!words(&run).contains(" cap"), "{}", words(&run));
+}
+
+#[test]
 fn what_jax_reserves_for_cuda_async_is_not_its_peak() {
     let script = "import ctypes as c
 runtime, block = c.CDLL('libcudart.so.13'), c.c_void_p()
