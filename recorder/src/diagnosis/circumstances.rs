@@ -12,6 +12,7 @@ use crate::model::{
 };
 use crate::total;
 use gpumemtrace_capture::MemoryKind;
+use gpumemtrace_capture::ledger::Block;
 use std::cmp::Reverse;
 
 /// A context takes no more than this.
@@ -50,6 +51,8 @@ pub(crate) struct Circumstances<'a> {
     pub others: u64,
     /// The most that was in use before.
     pub earlier_peak: u64,
+    /// What was asked for. A tensor from a pool of managed memory is managed memory.
+    pub kind: Option<MemoryKind>,
 }
 
 /// The part of the remainder that the process's own context can account for.
@@ -67,7 +70,7 @@ impl<'a> Circumstances<'a> {
         let device = failure.event.device;
         let memory = snapshot.device(device).expect("a device with a failure counts as used");
         let most_held = state.gauges.device(device).map_or(0, |gauge| gauge.most_held);
-        let (room, card) = (Room::new(model, failure, memory, most_held), &memory.card);
+        let (mut room, card) = (Room::new(model, failure, memory, most_held), &memory.card);
         let neighbours = model.neighbours(index);
         let imported = total(neighbours.iter().flat_map(|it| &it.imports).map(|site| site.bytes));
         let others = match card.others {
@@ -78,7 +81,17 @@ impl<'a> Circumstances<'a> {
             // Without NVML, only what is far more than a context and its code must be another's.
             None => unexplained(card) - unmeasured_context(card),
         };
+        let is_its_managed_segment = |block: &Block| {
+            block.kind == MemoryKind::Managed
+                && block.is_segment()
+                && block.allocator() == failure.allocator()
+        };
+        let is_managed =
+            failure.is_in_fixed_pool() && state.ledger().blocks().any(is_its_managed_segment);
+        // Such a pool's cap is no part of the card.
+        room.cap_bytes.take_if(|_| is_managed);
         Self {
+            kind: if is_managed { Some(MemoryKind::Managed) } else { failure.kind() },
             holders: model.sites().group(memory.blocks()),
             leaked: growth::leaked(model, index, memory.blocks()),
             fragmentation: memory.fragmentation_of(failure.allocator()),
@@ -101,7 +114,7 @@ impl<'a> Circumstances<'a> {
     }
 
     pub fn is_for_host(&self) -> bool {
-        self.failure.kind().is_some_and(|kind| kind.is_pinned() || kind == MemoryKind::Managed)
+        self.kind.is_some_and(|kind| kind.is_pinned() || kind == MemoryKind::Managed)
     }
 
     pub fn is_larger_than_card(&self) -> bool {
@@ -136,7 +149,7 @@ impl<'a> Circumstances<'a> {
     /// The cause, and the others that contribute.
     pub fn weigh(&self) -> (Cause, Vec<(Cause, u64)>) {
         if self.is_for_host() {
-            let leaks = self.leaks.iter().any(|it| Some(it.memory) == self.failure.kind());
+            let leaks = self.leaks.iter().any(|it| Some(it.memory) == self.kind);
             return (if leaks { Cause::Leak } else { Cause::Unknown }, Vec::new());
         } else if growth::failed_to_regrow(self.model, self.index) && self.is_mostly_for_leak() {
             return (Cause::Leak, Vec::new());

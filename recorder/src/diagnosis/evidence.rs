@@ -72,7 +72,7 @@ impl Evidence {
     pub(super) fn new(at: &Circumstances, cause: Cause) -> Self {
         match cause {
             Cause::Leak => {
-                let of_host = || at.leaks.iter().find(|it| Some(it.memory) == at.failure.kind());
+                let of_host = || at.leaks.iter().find(|it| Some(it.memory) == at.kind);
                 let on_device = at.leaked.first().filter(|_| !at.is_for_host());
                 let leak = on_device.map_or_else(of_host, |site| at.leak_of(site));
                 Self::Leak(leak.cloned().map(Box::new))

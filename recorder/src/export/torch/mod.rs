@@ -4,7 +4,7 @@ mod history;
 
 use super::profiled_frames;
 use crate::model::{Model, Moment, Owner, Segment};
-use crate::pickle::{Shared, Writer};
+use crate::pickle::{PickleWriter, Shared};
 use crate::symbols::Frame;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, StackId};
@@ -28,7 +28,7 @@ pub fn torch(model: &Model, moment: Moment, out: &mut impl Write) -> io::Result<
     let mut traces = vec![Vec::new(); usize::from(last_device) + 1];
     history.entries.iter().for_each(|entry| traces[usize::from(entry.device)].push(entry));
     let mut parts = Parts { model, stacks: FxHashMap::default(), frames: FxHashMap::default() };
-    out.write_all(&Writer::pickle(|writer| {
+    out.write_all(&PickleWriter::pickle(|writer| {
         writer.dict(|writer| {
             writer.key("segments").list(&Vec::from_iter(segments), |writer, &(device, segment)| {
                 parts.segment(writer, device, segment);
@@ -83,7 +83,7 @@ struct Parts<'a> {
 }
 
 impl Parts<'_> {
-    fn segment(&mut self, writer: &mut Writer, device: u8, segment: &Segment) {
+    fn segment(&mut self, writer: &mut PickleWriter, device: u8, segment: &Segment) {
         let tiles = tiles(segment);
         let size_of = |prefix| {
             tiles.iter().filter(|tile| tile.state().starts_with(prefix)).map(|tile| tile.size).sum()
@@ -105,7 +105,7 @@ impl Parts<'_> {
         });
     }
 
-    fn tile(&mut self, writer: &mut Writer, tile: &Tile) {
+    fn tile(&mut self, writer: &mut PickleWriter, tile: &Tile) {
         writer.dict(|writer| {
             writer.key("address").number(tile.address);
             writer.key("size").number(tile.size);
@@ -115,7 +115,7 @@ impl Parts<'_> {
         });
     }
 
-    fn entry(&mut self, writer: &mut Writer, entry: &Entry) {
+    fn entry(&mut self, writer: &mut PickleWriter, entry: &Entry) {
         let time = self.model.process().started_unix_ns.saturating_add(entry.time);
         writer.dict(|writer| {
             writer.key("action").text(entry.action);
@@ -128,7 +128,7 @@ impl Parts<'_> {
         });
     }
 
-    fn stack(&mut self, writer: &mut Writer, stack: StackId) {
+    fn stack(&mut self, writer: &mut PickleWriter, stack: StackId) {
         if let Some(&known) = self.stacks.get(&stack) {
             return writer.repeat(known);
         }
@@ -136,7 +136,7 @@ impl Parts<'_> {
         self.stacks.insert(stack, writer.share());
     }
 
-    fn frame(&mut self, writer: &mut Writer, frame: &Frame) {
+    fn frame(&mut self, writer: &mut PickleWriter, frame: &Frame) {
         if let Some(&known) = self.frames.get(frame) {
             return writer.repeat(known);
         }
