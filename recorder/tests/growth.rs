@@ -105,6 +105,17 @@ fn a_leak_is_found_at_a_failure_that_the_program_long_outlived() {
 }
 
 #[test]
+fn a_few_lost_events_do_not_hide_a_leak() {
+    let model = run(100, |script, step| {
+        script.take(3, MIB);
+        if step == 98 {
+            script.call(4, 0, Op::Gap { lost: 1 });
+        }
+    });
+    assert_eq!(Vec::from_iter(alarms(&model).iter().map(|it| it.bytes_per_step)), [MIB]);
+}
+
+#[test]
 fn a_buffer_that_doubles_as_it_fills_is_a_leak() {
     for steps in [100, 129, 250, 3000] {
         let mut buffer = None;

@@ -1,20 +1,36 @@
 //! Turns records into chunks, and keeps the log under its size cap.
 //!
-//! At the cap the log starts again at its beginning. A *keyframe*, which is every definition so far
-//! and a checkpoint, lets a reader start in the middle, and the latest one is never overwritten.
+//! At the cap the log starts again at its beginning. A *keyframe*, which is the definitions so far,
+//! a summary and a checkpoint, lets a reader start in the middle, and the latest one is never
+//! overwritten.
+
+mod catalogue;
+mod keyframe;
+mod summariser;
+
+pub use summariser::Summariser;
 
 use crate::format::{self, CHUNK_HEADER_BYTES, ChunkHeader, ChunkKind, Ending, EventEncoder};
 use crate::ledger::Ledger;
 use crate::raw::RawEvent;
 use crate::record::TIME_UNIT;
-use crate::{Definition, Event};
+use crate::{Definition, Event, OUT_OF_MEMORY, StackId};
+use catalogue::Catalogue;
+use keyframe::Limits;
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
+use std::time::Instant;
+use summariser::Backlogged;
 
 /// Seeking replays at most this many events, or 16 per live block if that is more.
 const CHECKPOINT_EVENTS: u64 = 1 << 18;
 const CHECKPOINT_EVENTS_PER_BLOCK: u64 = 16;
+/// If the summariser falls this far behind, the writer helps it. A reader would have to catch up
+/// after a kill, in about half a second.
+const MOST_UNSUMMARISED_EVENTS: u64 = 1 << 22;
+/// The log must hold two keyframes, the quarter between them, and the chunks that overshoot that.
+const KEYFRAME_DIVISOR: u64 = 5;
 
 /// Where the log's bytes go.
 pub trait Store {
@@ -61,6 +77,11 @@ pub struct Writer<S> {
     ring_end: u64,
     sequence: u64,
     queue: VecDeque<Sealed>,
+    summariser: Summariser,
+    limits: Limits,
+    catalogue: Catalogue,
+    /// The stacks of the failures since the last seal.
+    failed: Vec<StackId>,
 }
 
 impl<S: Store> Writer<S> {
@@ -80,11 +101,20 @@ impl<S: Store> Writer<S> {
             ring_end: 0,
             sequence: 0,
             queue: VecDeque::new(),
+            summariser: Summariser::default(),
+            limits: Limits::default(),
+            catalogue: Catalogue::default(),
+            failed: Vec::new(),
         }
     }
 
     pub fn into_store(self) -> S {
         self.store
+    }
+
+    /// What makes the summaries. Whoever has time to spare should work it.
+    pub fn summariser(&self) -> &Summariser {
+        &self.summariser
     }
 
     /// Events that await the next [`Self::seal`], which is due by [`format::MAX_CHUNK_EVENTS`].
@@ -105,35 +135,93 @@ impl<S: Store> Writer<S> {
         // Threads read the clock before they take their place in the ring.
         event.time = (event.time / TIME_UNIT * TIME_UNIT).max(self.ledger.time());
         self.events.push(&event);
+        if event.shape.status == OUT_OF_MEMORY {
+            self.failed.push(event.shape.stack);
+        }
         self.ledger.apply(&Event::from(&event), &mut ());
     }
 
     /// Makes chunks of all that was added, which came from the ring before `ring_end`.
     pub fn seal(&mut self, ring_end: u64) {
         if self.definitions_sealed < self.definitions.len() {
-            self.seal_definitions(self.definitions_sealed, false);
+            let definitions = self.definitions[self.definitions_sealed..].to_vec();
+            self.definitions_sealed = self.definitions.len();
+            self.enqueue(self.header(ChunkKind::DEFINITIONS), &definitions, false);
+            self.summariser.push(Backlogged::Definitions(definitions));
+        }
+        let failed = std::mem::take(&mut self.failed);
+        if !failed.is_empty() && self.limits.definitions.is_some() {
+            // The last keyframe may have left these out.
+            let definitions = self.catalogue.stacks(&self.definitions, &failed);
+            self.enqueue(self.header(ChunkKind::DEFINITIONS), &definitions, false);
         }
         self.ring_end = ring_end;
-        let event_count = self.events.count();
-        let first_event = self.ledger.position() - u64::from(event_count);
-        let header = ChunkHeader { first_event, event_count, ..self.header(ChunkKind::EVENTS) };
+        let count = self.events.count();
+        let first_event = self.ledger.position() - u64::from(count);
+        let header =
+            ChunkHeader { first_event, event_count: count, ..self.header(ChunkKind::EVENTS) };
         let payload = self.events.finish();
-        self.enqueue(header, &payload, false);
+        let stored_bytes = self.enqueue(header, &payload, false);
+        self.summariser.push(Backlogged::Events { payload, count, stored_bytes });
 
-        let capacity = self.area.end - self.area.start;
-        let keyframe_due = self.advanced >= capacity / 2
-            && self.advanced - self.keyframe >= capacity / 4
-            && !self.queue.iter().any(|chunk| chunk.starts_keyframe);
+        // A keyframe needs its summary at once, so the summariser gains ground as one comes nearer.
+        let due_at = (self.capacity() / 2).max(self.keyframe + self.capacity() / 4);
+        let distance = due_at.saturating_sub(self.advanced);
+        let is_behind = |(events, bytes)| events > MOST_UNSUMMARISED_EVENTS || bytes > distance / 2;
+        while is_behind(self.summariser.lag()) && self.summariser.take_in_one() {}
+
         let interval = CHECKPOINT_EVENTS_PER_BLOCK * self.ledger.blocks().len() as u64;
-        let since_checkpoint = self.ledger.position() - self.last_checkpoint;
-        if keyframe_due {
-            self.seal_definitions(0, true);
-        }
-        if keyframe_due || since_checkpoint >= interval.max(CHECKPOINT_EVENTS) {
+        if distance == 0 && !self.queue.iter().any(|chunk| chunk.starts_keyframe) {
+            self.seal_keyframe();
+        } else if self.ledger.position() - self.last_checkpoint >= interval.max(CHECKPOINT_EVENTS) {
             self.last_checkpoint = self.ledger.position();
-            let payload = format::to_message_pack(&self.ledger);
-            self.enqueue(self.header(ChunkKind::CHECKPOINT), &payload, false);
+            let checkpoint = keyframe::checkpoint(&mut self.ledger, self.limits.blocks);
+            if self.enqueue_if_small(ChunkKind::CHECKPOINT, &checkpoint) {
+                self.summariser.push(Backlogged::Checkpoint);
+            }
+        } else if let Some(summary) = self.summariser.take_ready() {
+            self.enqueue_if_small(ChunkKind::SUMMARY, &summary);
         }
+    }
+
+    /// Adds a summary of the whole run, after the last [`Self::seal`], unless a reader can do
+    /// without one or the summariser cannot catch up by `deadline`.
+    pub fn seal_summary(&mut self, deadline: Instant) {
+        if self.ledger.position() < CHECKPOINT_EVENTS && self.keyframe == 0 {
+            return;
+        }
+        while Instant::now() < deadline && self.summariser.take_in_one() {}
+        if self.summariser.lag().0 > 0 {
+            if let Some(summary) = self.summariser.take_ready() {
+                self.enqueue_if_small(ChunkKind::SUMMARY, &summary);
+            }
+        } else if self.advanced < self.capacity() / 2 {
+            let summary = self.summariser.catch_up().encode();
+            let checkpoint = keyframe::checkpoint(&mut self.ledger, None);
+            _ = self.enqueue_if_small(ChunkKind::CHECKPOINT, &checkpoint)
+                && self.enqueue_if_small(ChunkKind::SUMMARY, &summary);
+        } else {
+            self.seal_keyframe();
+        }
+    }
+
+    fn seal_keyframe(&mut self) {
+        let (summary, room) = (self.summariser.catch_up(), self.capacity() / KEYFRAME_DIVISOR);
+        let mut keyframe = self.limits.fit(
+            &self.definitions,
+            &mut self.catalogue,
+            summary,
+            &mut self.ledger,
+            room,
+        );
+        if let Some(notice) = self.limits.notice() {
+            let notice = format::to_message_pack(&Definition::Notice(notice));
+            format::append_definition(&mut keyframe.definitions, &notice);
+        }
+        self.last_checkpoint = self.ledger.position();
+        self.enqueue(self.header(ChunkKind::DEFINITIONS), &keyframe.definitions, true);
+        self.enqueue(self.header(ChunkKind::SUMMARY), &keyframe.summary, false);
+        self.enqueue(self.header(ChunkKind::CHECKPOINT), &keyframe.checkpoint, false);
     }
 
     /// Closes the log, after the last [`Self::seal`]. An import may not know its ending.
@@ -145,14 +233,14 @@ impl<S: Store> Writer<S> {
 
     /// Writes the sealed chunks. After an error they stay queued, and the call can be repeated.
     pub fn write(&mut self) -> io::Result<()> {
-        let capacity = self.area.end - self.area.start;
+        let capacity = self.capacity();
         while let Some(chunk) = self.queue.front_mut() {
             let len = (CHUNK_HEADER_BYTES + chunk.stored.len()) as u64;
             let wraps = len > self.area.end - self.offset;
             let start = self.advanced + if wraps { self.area.end - self.offset } else { 0 };
             if start + len - self.keyframe > capacity {
                 return Err(io::Error::other(
-                    "the live blocks and their stacks outgrew the size cap",
+                    "the mappings and contexts alone outgrew the size cap",
                 ));
             }
             if wraps {
@@ -181,19 +269,28 @@ impl<S: Store> Writer<S> {
         ChunkHeader { kind, first_event, end_time, ring_end: self.ring_end, ..Default::default() }
     }
 
-    fn seal_definitions(&mut self, from: usize, starts_keyframe: bool) {
-        let definitions = std::mem::take(&mut self.definitions);
-        self.enqueue(self.header(ChunkKind::DEFINITIONS), &definitions[from..], starts_keyframe);
-        self.definitions_sealed = definitions.len();
-        self.definitions = definitions;
+    fn capacity(&self) -> u64 {
+        self.area.end - self.area.start
     }
 
-    /// Only a checkpoint of some 20 million live blocks can be too large, and is left out.
-    fn enqueue(&mut self, mut header: ChunkHeader, payload: &[u8], starts_keyframe: bool) {
-        if let Some(stored) = header.pack(payload) {
-            header.sequence = self.sequence;
-            self.sequence += 1;
-            self.queue.push_back(Sealed { header, stored, starts_keyframe });
+    /// For a chunk that the log can do without.
+    fn enqueue_if_small(&mut self, kind: ChunkKind, payload: &[u8]) -> bool {
+        let stored_bytes = self.enqueue(self.header(kind), payload, false);
+        let is_small = stored_bytes <= self.capacity() / KEYFRAME_DIVISOR / 2;
+        if !is_small {
+            self.queue.pop_back();
+            self.sequence -= 1;
         }
+        is_small && stored_bytes > 0
+    }
+
+    /// Returns its size in the file. Only a checkpoint of some 20 million live blocks can be too
+    /// large, and is left out.
+    fn enqueue(&mut self, mut header: ChunkHeader, payload: &[u8], starts_keyframe: bool) -> u64 {
+        let Some(stored) = header.pack(payload) else { return 0 };
+        header.sequence = self.sequence;
+        self.sequence += 1;
+        self.queue.push_back(Sealed { header, stored, starts_keyframe });
+        header.stored_bytes.into()
     }
 }

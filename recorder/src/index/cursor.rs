@@ -4,6 +4,7 @@ use super::gauges::Gauges;
 use crate::trace::{Replay, Trace};
 use gpumemtrace_capture::Event;
 use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
+use std::collections::BTreeMap;
 
 /// Few enough events to replay in a few milliseconds.
 const FIRST_INTERVAL: u64 = 1 << 16;
@@ -40,9 +41,13 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub(crate) fn start(trace: &'a Trace, observer: &mut impl Observer) -> Self {
+    fn start(trace: &'a Trace) -> Self {
         let mut gauges = Gauges::default();
-        Self { replay: Replay::new(trace, &mut Both(&mut gauges, observer)), gauges }
+        Self { replay: Replay::new(trace, &mut gauges), gauges }
+    }
+
+    fn resume(trace: &'a Trace, State { ledger, gauges }: State) -> Self {
+        Self { replay: Replay::resume(trace, ledger), gauges }
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -111,25 +116,47 @@ impl<A: Observer, B: Observer> Observer for Both<'_, A, B> {
     }
 }
 
-/// Evenly spaced states. When they outgrow their budget, every other one goes.
+/// Evenly spaced states of the part that the reader passed over. When they outgrow their budget,
+/// every other one goes. Before that part, the trace's own checkpoints serve.
 pub(crate) struct Checkpoints {
     states: Vec<State>,
     interval: u64,
     next: u64,
     budget: usize,
     bytes: usize,
+    /// The gauges that go with the trace's checkpoints, by position.
+    stored: BTreeMap<u64, Gauges>,
+    /// The states just after a few failures, for when the size cap has dropped those.
+    after_failures: Vec<State>,
 }
 
 impl Checkpoints {
-    pub fn new(start: &Cursor, budget: usize) -> Self {
-        let next = start.ledger().position().saturating_add(FIRST_INTERVAL);
-        Self { states: vec![start.state()], interval: FIRST_INTERVAL, next, budget, bytes: 0 }
+    pub fn new(ledger: &Ledger, gauges: &Gauges, budget: usize) -> Self {
+        Self {
+            states: vec![State { ledger: ledger.clone(), gauges: gauges.clone() }],
+            interval: FIRST_INTERVAL,
+            next: ledger.position().saturating_add(FIRST_INTERVAL),
+            budget,
+            bytes: 0,
+            stored: BTreeMap::new(),
+            after_failures: Vec::new(),
+        }
+    }
+
+    pub fn add_stored(
+        &mut self,
+        gauges: impl IntoIterator<Item = (u64, Gauges)>,
+        after_failures: Vec<(Ledger, Gauges)>,
+    ) {
+        self.stored.extend(gauges);
+        let states = after_failures.into_iter().map(|(ledger, gauges)| State { ledger, gauges });
+        self.after_failures.extend(states);
     }
 
     #[inline]
-    pub fn offer(&mut self, cursor: &Cursor) {
-        if cursor.ledger().position() >= self.next {
-            self.keep(cursor.state());
+    pub fn offer(&mut self, ledger: &Ledger, gauges: &Gauges) {
+        if ledger.position() >= self.next {
+            self.keep(State { ledger: ledger.clone(), gauges: gauges.clone() });
         }
     }
 
@@ -148,13 +175,32 @@ impl Checkpoints {
     }
 
     pub fn seek<'a>(&self, trace: &'a Trace, moment: Moment) -> Cursor<'a> {
-        let after = self.states.partition_point(|state| match moment {
-            Moment::Position(position) => state.ledger.position() <= position,
-            Moment::Time(time) => state.ledger.time() <= time,
-        });
-        let State { ledger, gauges } = self.states[after.saturating_sub(1)].clone();
-        let mut cursor = Cursor { replay: Replay::resume(trace, ledger), gauges };
+        let is_reached = |position, time| match moment {
+            Moment::Position(wanted) => position <= wanted,
+            Moment::Time(wanted) => time <= wanted,
+        };
+        let kept =
+            self.states.iter().rfind(|it| is_reached(it.ledger.position(), it.ledger.time()));
+        let stored = || {
+            let usable = |position, time| {
+                self.stored.contains_key(&position)
+                    && (is_reached(position, time) || position == trace.positions().start)
+            };
+            let ledger = trace.last_checkpoint(usable)?;
+            Some(State { gauges: self.stored.get(&ledger.position())?.clone(), ledger })
+        };
+        let mut cursor = match kept.cloned().or_else(stored) {
+            Some(state) => Cursor::resume(trace, state),
+            None => Cursor::start(trace),
+        };
         cursor.advance_to(moment);
         cursor
+    }
+
+    /// The nearest thing to the state at a failure whose events the size cap has dropped.
+    pub fn at_dropped_failure<'a>(&self, trace: &'a Trace, position: u64) -> Option<Cursor<'a>> {
+        let nearest =
+            self.after_failures.iter().min_by_key(|it| it.ledger.position().abs_diff(position));
+        Some(Cursor::resume(trace, nearest?.clone()))
     }
 }

@@ -1,129 +1,119 @@
-//! The one pass over a trace.
-//!
-//! To gather something from every event, give [`Pass`] a field for it, call it from
-//! [`Pass::event`] or the [`Observer`] methods, and move its result into the [`Index`].
+//! The reader's part of the pass: from the latest summary to the end of the trace.
 
-use super::Index;
-use super::calls::CallLog;
-use super::cursor::{Checkpoints, Cursor};
-use super::failures::FailureLog;
-use super::phases::Phases;
+use super::cursor::{Checkpoints, State};
 use super::progress::Progress;
 use super::slots::Slots;
-use super::timeline::{Span, TimelineBuilder};
-use super::transfers::TransferLog;
+use super::{Index, cached, outcomes};
 use crate::symbols::Symbols;
-use crate::trace::Trace;
-use gpumemtrace_capture::Event;
-use gpumemtrace_capture::index::holdings::Holdings;
-use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
+use crate::trace::{Ended, Replay, Trace};
+use gpumemtrace_capture::index::Summary;
+use gpumemtrace_capture::ledger::Ledger;
 
-const TIMELINE_COLUMNS: usize = 1024;
-
-struct Pass<'a> {
-    symbols: &'a Symbols,
-    timeline: TimelineBuilder,
-    holdings: Holdings,
-    failures: FailureLog,
-    calls: CallLog,
-    phases: Phases,
-    transfers: TransferLog,
-}
-
-impl Pass<'_> {
-    /// The observer has heard what the event did, and `ledger` has taken it in.
-    #[inline]
-    fn event(&mut self, event: &Event, position: u64, ledger: &Ledger) {
-        self.failures.event(event, position, self.symbols);
-        self.calls.event(event, position, ledger);
-        self.phases.event(event, ledger);
-        self.transfers.event(event, ledger);
-    }
-}
-
-impl Observer for Pass<'_> {
-    #[inline]
-    fn born(&mut self, block: &Block) {
-        self.timeline.born(block);
-        self.holdings.born(block);
-        self.transfers.born(block);
-    }
-
-    #[inline]
-    fn died(&mut self, block: &Block, fate: Fate) {
-        self.timeline.died(block, fate);
-        self.holdings.died(block, fate);
-        self.transfers.died(block, fate);
-    }
-
-    fn became_segment(&mut self, block: &Block) {
-        self.timeline.became_segment(block);
-        self.holdings.became_segment(block);
-    }
-}
+/// Fewer events than this take a few hundredths of a second, and are not worth a file in the cache.
+const LEAST_CACHED: u64 = 1 << 18;
 
 impl Index {
-    /// `budget` bounds the bytes that are kept for seeking and for the timeline. `None` if cancelled.
+    /// `budget` bounds the bytes that are kept for seeking. `earlier` is an index of the same
+    /// process from while it ran. `None` if cancelled.
     pub fn build(
         trace: &Trace,
         symbols: &Symbols,
+        earlier: Option<&Self>,
         budget: usize,
         progress: &Progress,
     ) -> Option<Self> {
-        let slots = Slots::new(trace.dictionary());
-        let start = Cursor::start(trace, &mut ()).ledger().time();
-        let span = match trace.end_time() {
-            end if end > start => Span::Time(start..end.saturating_add(1)),
-            _ => Span::Events(trace.positions()),
+        let (summary, ledger) = latest_summary(trace, earlier).unzip();
+        let mut summary = summary.unwrap_or_default();
+        let dictionary = trace.dictionary();
+        for stack in dictionary.stack_ids() {
+            summary.holdings.join_stacks(stack, dictionary.plain_stack(stack));
+        }
+        let mut replay = match ledger {
+            Some(ledger) => Replay::resume(trace, ledger),
+            None => {
+                summary.positions = trace.positions().start..trace.positions().start;
+                Replay::new(trace, &mut summary)
+            }
         };
-        let mut pass = Pass {
-            symbols,
-            timeline: TimelineBuilder::new(slots, span, TIMELINE_COLUMNS, None, budget / 4),
-            holdings: Holdings::default(),
-            failures: FailureLog::default(),
-            calls: CallLog::default(),
-            phases: Phases::default(),
-            transfers: TransferLog::new(start..trace.end_time()),
-        };
-        let mut cursor = Cursor::start(trace, &mut pass);
-        let mut checkpoints = Checkpoints::new(&cursor, budget - budget / 4);
+        let first = replay.ledger().position();
+        progress.expect(trace.positions().end.saturating_sub(first));
+        let mut checkpoints = Checkpoints::new(replay.ledger(), &summary.gauges, budget);
+        let mut stored = trace.checkpoint_positions().filter(|&it| it > first).peekable();
         let mut meter = progress.meter();
-        pass.timeline.begin(&cursor);
-        while let Some(&event) = cursor.peek(&mut pass) {
-            let position = cursor.ledger().position();
-            pass.timeline.before(event.time, &cursor);
-            pass.holdings.before(&event, position);
-            let (event, ledger) = cursor.step(&mut pass)?;
-            pass.event(event, position, ledger);
-            pass.timeline.after(&cursor);
-            checkpoints.offer(&cursor);
+        loop {
+            let event = replay.peek(&mut summary).copied();
+            let position = replay.ledger().position();
+            while let Some(checkpoint) = stored.next_if(|&it| it <= position) {
+                if checkpoint == position {
+                    summary.note_checkpoint();
+                    if stored.peek().is_none() && position - first >= LEAST_CACHED {
+                        cached::store(trace, &summary);
+                    }
+                }
+            }
+            let Some(event) = event else { break };
+            summary.before(&event, position);
+            let (_, ledger) = replay.step(&mut summary)?;
+            summary.after(&event, position, ledger);
+            checkpoints.offer(ledger, &summary.gauges);
             meter.tick()?;
         }
-        let Pass { timeline, mut holdings, mut failures, calls, mut phases, transfers, .. } = pass;
-        holdings.finish();
-        failures.add_spills(cursor.ledger().spills());
-        phases.finish(cursor.ledger());
-        let timeline = timeline.finish(&cursor);
-        let end = cursor.into_state();
+        Some(Self::finish(trace, symbols, summary, replay.into_ledger(), checkpoints))
+    }
+
+    fn finish(
+        trace: &Trace,
+        symbols: &Symbols,
+        mut summary: Summary,
+        ledger: Ledger,
+        mut checkpoints: Checkpoints,
+    ) -> Self {
+        let unfinished = (trace.ended() == Ended::Running).then(|| summary.clone());
+        let start = summary.positions.start;
+        summary.finish(&ledger, if start > 0 { trace.start_time() } else { 0 }..trace.end_time());
+        let Summary { gauges, holdings, overview, refusals, calls, phases, transfers, .. } =
+            summary;
+        let mut failures = outcomes::failures(&refusals, &holdings, symbols);
+        failures.add_spills(ledger.spills());
+        checkpoints.add_stored(summary.checkpoints, refusals.ledgers);
         let is_used = |device: &u8| {
-            let gauge = end.gauges.device(*device);
-            gauge.is_some_and(|gauge| gauge.allocations > 0 || gauge.own() > 0)
+            gauges.device(*device).is_some_and(|gauge| gauge.allocations > 0 || gauge.own() > 0)
                 || calls.contexts.iter().any(|context| context.device == *device)
                 || failures.failures.iter().any(|failure| failure.event.device == *device)
         };
-        let devices = (0..=u8::MAX).filter(is_used).collect();
-        let transfers = transfers.finish();
-        Some(Self {
-            slots,
-            devices,
-            end,
+        Self {
+            slots: Slots::new(trace.dictionary()),
+            start,
+            devices: (0..=u8::MAX).filter(is_used).collect(),
+            end: State { ledger, gauges },
             checkpoints,
-            timeline,
+            overview,
             holdings,
             failures,
             calls,
             phases,
             transfers,
-        })
+            unfinished,
+        }
     }
+}
+
+/// Of the summaries in the trace, in the cache and in an earlier index, the one that has come
+/// furthest, with the ledger at its end.
+fn latest_summary(trace: &Trace, earlier: Option<&Index>) -> Option<(Summary, Ledger)> {
+    let earlier = earlier.and_then(|index| Some((index.unfinished.as_ref()?, &index.end.ledger)));
+    let is_within =
+        |position| (trace.positions().start..=trace.positions().end).contains(&position);
+    if let Some((summary, ledger)) = earlier.filter(|(_, ledger)| is_within(ledger.position())) {
+        return Some((summary.clone(), ledger.clone()));
+    }
+    let with_ledger =
+        |summary: Summary| Some((trace.checkpoint_at(summary.positions.end)?, summary));
+    let recorded = trace.summaries().find_map(with_ledger);
+    let is_recent =
+        |it: &(Ledger, _)| trace.positions().end.saturating_sub(it.0.position()) < LEAST_CACHED;
+    let cached = || cached::load(trace).and_then(with_ledger);
+    let cached = if recorded.as_ref().is_some_and(is_recent) { None } else { cached() };
+    let (ledger, summary) = recorded.into_iter().chain(cached).max_by_key(|it| it.0.position())?;
+    Some((summary, ledger))
 }

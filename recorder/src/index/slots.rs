@@ -24,8 +24,13 @@ impl Slots {
 
     #[inline]
     pub fn of(self, block: &Block) -> usize {
-        let stack = block.stack.0 as usize;
-        2 * if stack < self.stacks { stack } else { 0 } + usize::from(block.is_tensor())
+        self.of_stack(block.stack, block.is_tensor())
+    }
+
+    #[inline]
+    pub fn of_stack(self, stack: StackId, is_tensor: bool) -> usize {
+        let stack = stack.0 as usize;
+        2 * if stack < self.stacks { stack } else { 0 } + usize::from(is_tensor)
     }
 
     /// A slot's stack, and whether it is the one for tensors.

@@ -2,6 +2,7 @@
 //! spike is lost.
 
 use super::cursor::Cursor;
+use super::overview::{Crest, Overview};
 use super::slots::Slots;
 use gpumemtrace_capture::ledger::{Block, Fate, Observer};
 use std::ops::Range;
@@ -65,6 +66,36 @@ pub struct Timeline {
 }
 
 impl Timeline {
+    /// From the summary, with no replay. Each column shows the highest of the summary's stretches
+    /// that lie in it, or else the one before.
+    pub(crate) fn of_overview(
+        overview: &Overview,
+        slots: Slots,
+        times: Range<u64>,
+        width: usize,
+    ) -> Self {
+        let column = |crest: &Crest| {
+            let Crest { position, time, in_use, reserved, managed, pinned, ref parts } = *crest;
+            let parts = parts.iter().map(|it| (slots.of_stack(it.0, it.1) as u32, it.2)).collect();
+            Column { position, time, in_use, reserved, managed, pinned, parts }
+        };
+        let mut crests =
+            overview.crests.iter().filter(|it| times.contains(&it.time)).map(column).peekable();
+        let mut last = crests.peek().cloned().unwrap_or_default();
+        let span = Span::Time(times.clone());
+        let next = |index: usize| {
+            let is_inside = |crest: &Column| crest.time < span.edge(index + 1, width);
+            let mut column = crests.next_if(is_inside).unwrap_or_else(|| last.clone());
+            last = column.clone();
+            while let Some(crest) = crests.next_if(is_inside) {
+                column.absorb(&crest);
+                last = crest;
+            }
+            column
+        };
+        Self { columns: (0..width).map(next).collect(), span }
+    }
+
     /// A part of this timeline in another number of columns, without a replay. It is exact to one
     /// of this timeline's columns.
     pub fn resampled(&self, range: Range<u64>, columns: usize) -> Timeline {

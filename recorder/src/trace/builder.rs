@@ -78,7 +78,7 @@ impl TraceBuilder {
         }
     }
 
-    /// The trace file's bytes. It fails only if the live blocks alone outgrow a size cap.
+    /// The trace file's bytes. It fails only if even the least that a reader needs outgrows a size cap.
     pub fn finish(mut self, ending: Option<Ending>) -> std::io::Result<Vec<u8>> {
         self.writer.seal(0);
         self.writer.seal_end(ending, 0);

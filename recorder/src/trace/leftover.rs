@@ -1,6 +1,6 @@
 //! What is still in the ring of a process that was killed, or that still runs.
 
-use super::storage::Storage;
+use super::storage::TraceBytes;
 use gpumemtrace_capture::format::{Ending, FileHeader, HEADER_BYTES, from_message_pack};
 use gpumemtrace_capture::record::Record;
 use gpumemtrace_capture::ring::{ENDING_WORD, Ring, Slot};
@@ -23,7 +23,7 @@ pub(super) struct RingCopy {
 
 impl RingCopy {
     /// The trace's ring, from the file itself or from local shared memory.
-    pub fn find(storage: &Storage, header: &FileHeader) -> io::Result<Option<Self>> {
+    pub fn find(storage: &TraceBytes, header: &FileHeader) -> io::Result<Option<Self>> {
         if header.ring_slots == 0 {
             return Ok(None);
         }
@@ -32,12 +32,12 @@ impl RingCopy {
         }
         let path = header.local_ring_path();
         match path.is_file().then(|| File::open(path)) {
-            Some(Ok(file)) => Self::read(&Storage::File(file), header, true),
+            Some(Ok(file)) => Self::read(&TraceBytes::File(file), header, true),
             _ => Ok(None),
         }
     }
 
-    fn read(storage: &Storage, header: &FileHeader, local: bool) -> io::Result<Option<Self>> {
+    fn read(storage: &TraceBytes, header: &FileHeader, local: bool) -> io::Result<Option<Self>> {
         let len = Ring::bytes(header.ring_slots.into());
         let mut bytes = storage.read(HEADER_BYTES, len)?;
         let cut_off = (bytes.len() as u64) < len;
@@ -102,7 +102,7 @@ impl RingCopy {
 /// Notes in a trace how its process ended, for a parent that saw it.
 pub fn note_ending(path: &Path, ending: Ending) -> io::Result<()> {
     let file = OpenOptions::new().read(true).write(true).open(path)?;
-    let storage = Storage::File(file.try_clone()?);
+    let storage = TraceBytes::File(file.try_clone()?);
     let Ok(header) = FileHeader::decode(&storage.read(0, HEADER_BYTES)?) else { return Ok(()) };
     let Some(copy) = RingCopy::find(&storage, &header)? else { return Ok(()) };
     if copy.local {

@@ -12,26 +12,30 @@ pub use leftover::note_ending;
 pub use replay::Replay;
 
 use gpumemtrace_capture::format::{Ending, decode_events, from_message_pack};
+use gpumemtrace_capture::index::Summary;
 use gpumemtrace_capture::ledger::Ledger;
 use gpumemtrace_capture::{Dictionary, Event};
 use std::collections::BTreeSet;
 use std::fmt;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-use storage::{Chunk, Storage};
+use storage::{Chunk, TraceBytes};
 
 /// One process's trace, as it stood when it was opened. Events are read on demand, through a
 /// [`Replay`]; to follow a running process, open it again and [resume](Replay::resume).
 pub struct Trace {
     path: PathBuf,
-    storage: Storage,
+    storage: TraceBytes,
     dictionary: Arc<Dictionary>,
     ending: Option<Ending>,
     ended: Ended,
     /// The events chunks, in order.
     spans: Vec<Chunk>,
     checkpoints: Vec<Chunk>,
+    summaries: Vec<Chunk>,
+    nonce: u64,
     /// The events after the last chunk, from the ring.
     tail: Vec<Event>,
     positions: Range<u64>,
@@ -106,6 +110,52 @@ impl Trace {
     /// dropped older ones.
     pub fn positions(&self) -> Range<u64> {
         self.positions.clone()
+    }
+
+    /// The time before the first event that the file has.
+    pub(crate) fn start_time(&self) -> u64 {
+        let oldest = self.checkpoints.first().filter(|_| self.positions.start > 0);
+        oldest.map_or(0, |chunk| chunk.header.end_time)
+    }
+
+    pub(crate) fn checkpoint_positions(&self) -> impl Iterator<Item = u64> {
+        self.checkpoints.iter().map(|chunk| chunk.header.first_event)
+    }
+
+    /// The latest checkpoint that is intact and `wanted`, by its position and time.
+    pub(crate) fn last_checkpoint(&self, wanted: impl Fn(u64, u64) -> bool) -> Option<Ledger> {
+        let chunks = self.checkpoints.iter().rev();
+        chunks
+            .filter(|it| wanted(it.header.first_event, it.header.end_time))
+            .find_map(|it| self.read_checkpoint(it))
+    }
+
+    pub(crate) fn checkpoint_at(&self, position: u64) -> Option<Ledger> {
+        self.last_checkpoint(|found, _| found == position)
+    }
+
+    /// The recorder's summaries that this release can read, the latest first.
+    pub(crate) fn summaries(&self) -> impl Iterator<Item = Summary> {
+        let payload = |chunk| {
+            self.storage.payload(chunk).or_else(|| {
+                self.note_damaged(chunk);
+                None
+            })
+        };
+        self.summaries.iter().rev().filter_map(payload).map_while(|bytes| Summary::decode(&bytes))
+    }
+
+    /// A number for this trace as far as its last checkpoint, whatever its file is called.
+    pub(crate) fn fingerprint(&self) -> Option<u64> {
+        let last = self.checkpoints.last()?.header.sequence;
+        let chunks = self.spans.iter().map(|it| it.header).take_while(|it| it.sequence < last);
+        let checksums: Vec<u32> = chunks.map(|header| header.checksum).collect();
+        Some(rustc_hash::FxBuildHasher.hash_one((self.nonce, last, checksums)))
+    }
+
+    /// Whether `earlier` is the same recording, opened before.
+    pub(crate) fn continues(&self, earlier: &Self) -> bool {
+        self.nonce == earlier.nonce && self.dictionary.process == earlier.dictionary.process
     }
 
     /// The time of the last event.

@@ -1,7 +1,7 @@
 //! Opening a trace: finding what is intact, and naming what is not.
 
 use super::leftover::RingCopy;
-use super::storage::{Chunk, Storage};
+use super::storage::{Chunk, TraceBytes};
 use super::{Damage, Ended, Trace, liveness};
 use crate::{Error, Problem};
 use gpumemtrace_capture::Dictionary;
@@ -21,17 +21,21 @@ impl Trace {
             if !path.metadata()?.is_file() {
                 return Err(Problem::Refused("not a regular file".to_owned()));
             }
-            Self::load(path, Storage::File(File::open(path)?))
+            Self::load(path, TraceBytes::File(File::open(path)?)).map(Self::with_few_open_files)
         };
         open().map_err(|problem| problem.at(path))
     }
 
     /// A trace that is held in memory. `path` is only its name.
     pub fn from_bytes(path: &Path, bytes: Vec<u8>) -> Result<Self, Error> {
-        Self::load(path, Storage::Memory(bytes)).map_err(|problem| problem.at(path))
+        Self::load(path, TraceBytes::Memory(bytes)).map_err(|problem| problem.at(path))
     }
 
-    fn load(path: &Path, storage: Storage) -> Result<Self, Problem> {
+    fn with_few_open_files(self) -> Self {
+        Self { storage: self.storage.for_keeping(&self.path), ..self }
+    }
+
+    fn load(path: &Path, storage: TraceBytes) -> Result<Self, Problem> {
         let mut damage = BTreeSet::new();
         let header = match FileHeader::decode(&storage.read(0, HEADER_BYTES)?) {
             Ok(header) => header,
@@ -124,6 +128,8 @@ impl Trace {
             ended,
             spans,
             checkpoints,
+            summaries: of_kind(&chunks, ChunkKind::SUMMARY).copied().collect(),
+            nonce: header.nonce,
             positions: start..in_chunks + tail.len() as u64,
             tail,
             end_time,

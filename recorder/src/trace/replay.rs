@@ -1,6 +1,5 @@
 //! Playing a trace's events into a ledger.
 
-use super::storage::Chunk;
 use super::{Ended, Trace};
 use gpumemtrace_capture::ledger::{Ledger, Observer};
 use gpumemtrace_capture::{Event, Op};
@@ -39,23 +38,22 @@ impl<'a> Replay<'a> {
 
     /// Starts after `position` events, by way of the nearest checkpoint.
     pub fn at_position(trace: &'a Trace, position: u64) -> Self {
-        let mut replay = Self::from_last(trace, |chunk| chunk.header.first_event <= position);
+        let mut replay = Self::from_last(trace, |found, _| found <= position);
         while replay.ledger.position() < position && replay.step(&mut ()).is_some() {}
         replay
     }
 
     /// Starts after the last event at or before `time`, by way of the nearest checkpoint.
     pub fn at_time(trace: &'a Trace, time: u64) -> Self {
-        let mut replay = Self::from_last(trace, |chunk| chunk.header.end_time <= time);
+        let mut replay = Self::from_last(trace, |_, found| found <= time);
         while replay.peek(&mut ()).is_some_and(|event| event.time <= time) {
             replay.step(&mut ());
         }
         replay
     }
 
-    fn from_last(trace: &'a Trace, early_enough: impl Fn(&Chunk) -> bool) -> Self {
-        let candidates = trace.checkpoints.iter().rev().filter(|chunk| early_enough(chunk));
-        match candidates.filter_map(|chunk| trace.read_checkpoint(chunk)).next() {
+    fn from_last(trace: &'a Trace, early_enough: impl Fn(u64, u64) -> bool) -> Self {
+        match trace.last_checkpoint(early_enough) {
             Some(ledger) => Self::resume(trace, ledger),
             None => Self::new(trace, &mut ()),
         }
@@ -124,8 +122,7 @@ impl<'a> Replay<'a> {
         if !self.astray {
             return;
         }
-        let mut here = self.trace.checkpoints.iter().filter(|c| c.header.first_event == position);
-        if let Some(checkpoint) = here.find_map(|chunk| self.trace.read_checkpoint(chunk)) {
+        if let Some(checkpoint) = self.trace.checkpoint_at(position) {
             self.ledger.restore(checkpoint, observer);
             self.astray = false;
         }

@@ -18,6 +18,8 @@ impl ChunkKind {
     pub const CHECKPOINT: Self = Self(3);
     /// The last chunk of a finished trace: a packed ending and the count of lost events.
     pub const END: Self = Self(4);
+    /// What the pass over the events had gathered at an earlier checkpoint, or at the next.
+    pub const SUMMARY: Self = Self(5);
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -3,9 +3,9 @@
 use super::Excuse;
 use super::suspect::Suspect;
 use super::trend::TIMES_GIVEN_BACK;
-use super::workload::{Workload, enlargement};
+use super::workload::{StepWorkload, enlargement};
 use crate::frameworks::transformers;
-use crate::model::steps::{Stretch, TURNS_FOR_A_TREND, purpose_of};
+use crate::model::steps::{Stretch, TURNS_FOR_A_TREND};
 use crate::model::{Failure, Model, Purpose};
 use crate::total;
 use gpumemtrace_capture::index::holdings::Holder;
@@ -50,7 +50,10 @@ pub(super) fn apply(suspects: &mut [Suspect], model: &Model, failure: Option<&Fa
         let temporaries = holders.iter().filter(|holder| !lasting.contains(&holder.key));
         let own = it.leak.is_regrown.then(|| enlargement(&it.holders, span)).flatten();
         own.is_some_and(|own| {
-            workloads.entry(span).or_insert_with(|| Workload::of(temporaries, span)).keeps_pace(own)
+            workloads
+                .entry(span)
+                .or_insert_with(|| StepWorkload::of(temporaries, span))
+                .keeps_pace(own)
         })
     });
 
@@ -65,7 +68,8 @@ pub(super) fn apply(suspects: &mut [Suspect], model: &Model, failure: Option<&Fa
     });
 
     let grown = total(unexcused(suspects).map(|it| it.leak.site.bytes));
-    let weights = holders.iter().filter(|it| purpose_of(it, model.sites()) == Purpose::Model);
+    let began = unexcused(suspects).map(|it| it.first.position).min().unwrap_or(0);
+    let weights = holders.iter().filter(|it| it.is_tensor() && it.last() < began);
     let weights = weights.map(|holder| holder.latest.bytes.max(holder.held.bytes));
     let is_optimizers = unexcused(suspects).all(|it| it.history.purpose == Purpose::Optimizer)
         && grown / OPTIMIZER_STATE_PER_WEIGHT <= total(weights);

@@ -90,7 +90,7 @@ impl<'a> Floors<'a> {
         let troughs = holdings.troughs();
         let troughs =
             &troughs[..troughs.partition_point(|it| it.position <= failure.unwrap_or(last_step))];
-        let is_boundary = boundaries(troughs, clock, holdings.last_gap());
+        let is_boundary = boundaries(troughs, clock);
 
         let holders = holdings.holders();
         let (mut histories, mut homes) = (Vec::<SiteHistory>::new(), Vec::new());
@@ -112,7 +112,8 @@ impl<'a> Floors<'a> {
         let mut now = vec![Amount::default(); holders.len()];
         let mut at_boundary = now.clone();
         let mut sums = vec![Amount::default(); histories.len()];
-        let (mut boundaries, mut shifted) = (Vec::new(), Vec::new());
+        let mut untrusted = sums.clone();
+        let (mut boundaries, mut shifted) = (Vec::<&Trough>::new(), Vec::new());
         for (trough, is_boundary) in troughs.iter().zip(is_boundary) {
             for shift in &trough.shifts {
                 let index = shift.holder as usize;
@@ -123,11 +124,18 @@ impl<'a> Floors<'a> {
             if !is_boundary {
                 continue;
             }
+            let lost_events = trough.gaps != boundaries.last().map_or(0, |it| it.gaps);
             for index in shifted.drain(..) {
                 at_boundary[index] = now[index];
-                let (levels, sum) = (&mut histories[homes[index]].levels, sums[homes[index]]);
-                if levels.last().map_or(Amount::default(), |level| level.1) != sum {
-                    levels.push((boundaries.len(), sum));
+                let (home, levels) = (homes[index], &mut histories[homes[index]].levels);
+                let earlier = levels.last().map_or(Amount::default(), |level| level.1);
+                // What seems to have been added may have been freed among the lost events.
+                if lost_events {
+                    let added = sums[home].minus(untrusted[home]).minus(earlier);
+                    untrusted[home] = untrusted[home].plus(added);
+                }
+                if sums[home].minus(untrusted[home]) != earlier {
+                    levels.push((boundaries.len(), sums[home].minus(untrusted[home])));
                 }
             }
             boundaries.push(trough);
@@ -164,15 +172,13 @@ impl<'a> Floors<'a> {
 }
 
 /// Which troughs stand for the boundaries between steps: at most one for each step.
-fn boundaries(troughs: &[Trough], clock: &StepClock, trusted_from: u64) -> Vec<bool> {
+fn boundaries(troughs: &[Trough], clock: &StepClock) -> Vec<bool> {
     let steps: Vec<f64> = troughs.iter().map(|it| clock.steps_by(it.position, None)).collect();
     let mut next_step = 0.0;
     let is_boundary = |(index, (trough, &step)): (usize, (&Trough, &f64))| {
         let following = troughs.iter().zip(&steps).skip(index + 1);
         let mut soon = following.take_while(|(_, later)| **later < step + MOST_OF_A_STEP);
-        let is_boundary = trough.position >= trusted_from
-            && step >= next_step
-            && soon.all(|(later, _)| later.bytes >= trough.bytes);
+        let is_boundary = step >= next_step && soon.all(|(later, _)| later.bytes >= trough.bytes);
         if is_boundary {
             next_step = step + NEARLY_A_STEP;
         }

@@ -47,7 +47,11 @@ impl<'a> LateFrees<'a> {
         let largest = *late.iter().max_by_key(|holder| holder.largest_burst.freed.bytes)?;
         let sites = self.model.sites();
         let site = as_site(late.iter().map(|&it| (it, it.largest_burst.freed)), sites)?;
-        let steps = self.steps_in_burst(largest).max(1.0) as u64;
+        // Steps are estimated, but a stack usually leaves a whole number of blocks in each.
+        let blocks = largest.largest_burst.freed.blocks as f64;
+        let each = blocks / self.steps_in_burst(largest).max(1.0);
+        let steps =
+            (blocks / if each > 0.75 { each.round() } else { each }).round().max(1.0) as u64;
         Some(Leak {
             steps,
             bytes_per_step: site.bytes / steps,

@@ -111,7 +111,7 @@ pub(crate) fn leaked<'a>(
     let owners: FxHashMap<HolderKey, usize> = keys.collect();
     let mut held = vec![Vec::new(); leaks.len()];
     for block in blocks {
-        if let Some(&owner) = HolderKey::of(block).and_then(|key| owners.get(&key)) {
+        if let Some(&owner) = model.index.holdings.key_of(block).and_then(|key| owners.get(&key)) {
             held[owner].push(block);
         }
     }
@@ -160,14 +160,14 @@ pub(crate) fn leaks(model: &Model) -> Vec<Leak> {
 fn unfreed(model: &Model, leaks: &[Leak]) -> Vec<Leak> {
     let known: FxHashSet<&HolderKey> = leaks.iter().flat_map(|leak| &leak.holders).collect();
     let blocks = model.ledger().blocks().filter(|block| !model.ledger().may_have_lost_free(block));
-    let blocks = blocks.filter_map(|block| Some((HolderKey::of(block)?, block)));
+    let blocks = blocks.filter_map(|block| Some((model.index.holdings.key_of(block)?, block)));
     let mut blocks: Vec<_> = blocks.filter(|(key, _)| !known.contains(key)).collect();
     let class = |block: &Block| (block.is_in_use(), block.kind.is_pinned());
     blocks.sort_unstable_by_key(|(_, block)| (class(block), block.stack, block.serial));
     let mut unfreed = Vec::new();
     for blocks in blocks.chunk_by(|a, b| class(a.1) == class(b.1)) {
         for site in model.sites().group(blocks.iter().map(|(_, block)| *block)) {
-            let first = blocks.partition_point(|(key, _)| key.stack < site.stack);
+            let first = blocks.partition_point(|(_, block)| block.stack < site.stack);
             unfreed.push(Leak::new(LeakKind::Unfreed, site, blocks[first.min(blocks.len() - 1)].0));
         }
     }

@@ -24,9 +24,9 @@ pub(super) fn enlargement(holders: &[&Holder], (start, end): (u64, u64)) -> Opti
 }
 
 /// For each of some holders, its enlargement in a span and the bytes that it allocated there.
-pub(super) struct Workload(Vec<(f64, f64)>);
+pub(super) struct StepWorkload(Vec<(f64, f64)>);
 
-impl Workload {
+impl StepWorkload {
     pub fn of<'a>(holders: impl Iterator<Item = &'a Holder>, span: (u64, u64)) -> Self {
         let bytes = |holder: &Holder| holder.allocated_by(span.1) - holder.allocated_by(span.0);
         Self(holders.filter_map(|it| Some((enlargement(&[it], span)?, bytes(it)))).collect())
@@ -51,7 +51,7 @@ pub(crate) fn grows_with_context(model: &Model, index: usize, site: &Site) -> bo
         let inputs = holders.clone().filter(|it| purpose_of(it, model.sites()) == Purpose::Other);
         // Steady growth from nothing makes it 2; one long batch among many, far less.
         let own = enlargement(&[own], span).filter(|&share| share >= 1.0)?;
-        Some(!Workload::of(inputs, span).keeps_pace(own))
+        Some(!StepWorkload::of(inputs, span).keeps_pace(own))
     };
     excused.any(|it| it.why == Excuse::AttentionCache && it.growth.site.origin == site.origin)
         || outgrows_its_input() == Some(true)

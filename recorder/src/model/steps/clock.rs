@@ -1,7 +1,7 @@
 //! Counts the steps of a whole run, which can have one loop after another.
 
-use super::loops::{Loop, Rank};
-use super::places::Place;
+use super::loops::Loop;
+use super::places::AllocatingPlace;
 use crate::model::Sites;
 use gpumemtrace_capture::index::holdings::Holder;
 use std::ops::Range;
@@ -51,7 +51,7 @@ pub(crate) struct StepClock {
 impl StepClock {
     /// The steps as they appear at position `end`.
     pub fn new(holders: &[Holder], sites: &Sites, end: u64) -> Self {
-        let places = Place::all(holders, sites, end);
+        let places = AllocatingPlace::all(holders, sites, end);
         let loops = Loop::all(&places);
         let mut ranked: Vec<_> =
             loops.iter().filter_map(|it| Some((it.rank(sites)?, it))).collect();
@@ -65,7 +65,7 @@ impl StepClock {
                 let steps = outer.steps_by(end, None) - outer.steps_by(start, None);
                 start < end && marker.count_between(start, end) >= INNER_TURNS * steps.max(1.0)
             };
-            let is_only_forward = matches!(rank, Rank::OnlyForward { .. });
+            let is_only_forward = rank.is_only_forward();
             let is_layers = || is_only_forward && candidate.is_over_layers(&places, sites);
             let free = uncovered(marker, &stretches);
             if free.is_empty() || stretches.iter().any(is_inside) || is_layers() {
@@ -99,7 +99,7 @@ impl StepClock {
 }
 
 /// The parts of a place's span that no stretch has, and in which it allocates more than once.
-fn uncovered(marker: &Place, stretches: &[Stretch]) -> Vec<Range<u64>> {
+fn uncovered(marker: &AllocatingPlace, stretches: &[Stretch]) -> Vec<Range<u64>> {
     let end = marker.last.saturating_add(marker.period());
     let (mut parts, mut start) = (Vec::new(), marker.first);
     for taken in stretches.iter().map(|it| it.span.clone()).chain([end..end]) {

@@ -1,6 +1,6 @@
 //! Loops: places that allocate equally often, over the same stretch of the run.
 
-use super::places::Place;
+use super::places::AllocatingPlace;
 use crate::model::purpose::is_forward;
 use crate::model::{Purpose, Sites};
 use crate::symbols::Frame;
@@ -14,31 +14,30 @@ const MOST_COMPARED: usize = 32;
 
 pub(super) struct Loop<'a> {
     /// In the order in which they began.
-    places: Vec<&'a Place<'a>>,
+    places: Vec<&'a AllocatingPlace<'a>>,
     /// The place that allocates first in each turn, of those that miss none.
-    pub marker: &'a Place<'a>,
+    pub marker: &'a AllocatingPlace<'a>,
 }
 
 /// How well a loop serves as the step. The greater, the better.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
-    /// The rarest runs the whole model.
-    OnlyForward {
-        count: Reverse<u64>,
-    },
-    OutsideTheModel {
-        shows_a_trend: bool,
-        places: usize,
-        count: Reverse<u64>,
-    },
+pub(super) struct Rank {
+    starts_backward: bool,
+    /// These two count only where no backward pass starts.
+    shows_a_trend: bool,
+    places_outside_the_model: usize,
     /// The rarest is around the others.
-    StartsBackward {
-        count: Reverse<u64>,
-    },
+    count: Reverse<u64>,
+}
+
+impl Rank {
+    pub fn is_only_forward(&self) -> bool {
+        !self.starts_backward && self.places_outside_the_model == 0
+    }
 }
 
 impl<'a> Loop<'a> {
-    pub fn all(places: &'a [Place<'a>]) -> Vec<Self> {
+    pub fn all(places: &'a [AllocatingPlace<'a>]) -> Vec<Self> {
         let mut loops: Vec<Self> = Vec::new();
         let mut by_count: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
         for place in places.iter().filter(|place| place.count >= 2) {
@@ -62,7 +61,7 @@ impl<'a> Loop<'a> {
         loops
     }
 
-    fn runs_with(&self, place: &Place) -> bool {
+    fn runs_with(&self, place: &AllocatingPlace) -> bool {
         let opener = self.places[0];
         // Turns differ in length.
         let slack =
@@ -76,27 +75,24 @@ impl<'a> Loop<'a> {
     pub fn rank(&self, sites: &Sites) -> Option<Rank> {
         let having = |purpose| self.places.iter().filter(|it| it.purpose == purpose).count();
         let count = self.marker.count;
-        if self.places.iter().any(|place| place.starts_backward(sites)) {
-            Some(Rank::StartsBackward { count: Reverse(count) })
-        } else if let places @ 1.. = having(Purpose::Other) {
-            Some(Rank::OutsideTheModel {
-                shows_a_trend: count >= TURNS_FOR_A_TREND,
-                places,
-                count: Reverse(count),
-            })
-        } else {
-            (having(Purpose::Forward) > 0).then_some(Rank::OnlyForward { count: Reverse(count) })
-        }
+        let starts_backward = self.places.iter().any(|place| place.starts_backward(sites));
+        let rank = Rank {
+            starts_backward,
+            shows_a_trend: !starts_backward && count >= TURNS_FOR_A_TREND,
+            places_outside_the_model: if starts_backward { 0 } else { having(Purpose::Other) },
+            count: Reverse(count),
+        };
+        (!rank.is_only_forward() || having(Purpose::Forward) > 0).then_some(rank)
     }
 
     /// Whether a loop with nothing outside a forward pass is inside that pass, not around it.
-    pub fn is_over_layers(&self, all: &[Place], sites: &Sites) -> bool {
+    pub fn is_over_layers(&self, all: &[AllocatingPlace], sites: &Sites) -> bool {
         let marker = self.marker;
         let call = call_into_model(marker, sites);
         let mut passes = all.iter().filter(|place| place.purpose == Purpose::Forward);
         let opener = passes.find(|place| call_into_model(place, sites) == call).unwrap_or(marker);
         // Layers have weights of their own, and a whole pass makes a tensor for each weight and bias.
-        let blocks = |wanted: fn(&&Place) -> bool| -> u64 {
+        let blocks = |wanted: fn(&&AllocatingPlace) -> bool| -> u64 {
             let earlier = all.iter().filter(|place| place.first < marker.first).filter(wanted);
             let held = earlier.flat_map(|place| &place.holders);
             crate::total(held.map(|holder| holder.latest.blocks.max(holder.held.blocks)))
@@ -113,7 +109,7 @@ impl<'a> Loop<'a> {
 }
 
 /// The frames outside the outermost forward pass.
-fn call_into_model(place: &Place, sites: &Sites) -> Vec<Frame> {
+fn call_into_model(place: &AllocatingPlace, sites: &Sites) -> Vec<Frame> {
     let mut frames = sites.symbols().python_stack(place.stack());
     frames.split_off(frames.iter().rposition(is_forward).map_or(0, |index| index + 1))
 }

@@ -9,7 +9,7 @@ pub(crate) use loops::TURNS_FOR_A_TREND;
 pub(crate) use places::purpose_of;
 
 use super::{Model, Moment};
-use gpumemtrace_capture::index::holdings::HolderKey;
+use gpumemtrace_capture::index::holdings::{HolderKey, Holdings};
 use gpumemtrace_capture::ledger::{Block, Observer};
 use gpumemtrace_capture::{Event, Op};
 use rustc_hash::FxHashSet;
@@ -84,6 +84,28 @@ impl Model {
         &self.derived(0, || AllStarts(self.step_starts_in(0..u64::MAX))).0
     }
 
+    /// The same, going on from what an `earlier` reading of a running process gave.
+    pub fn step_starts_after(&self, earlier: &[(u64, u64)]) -> Vec<(u64, u64)> {
+        let last = earlier.last().map_or(0, |&(position, _)| position);
+        let later = self.step_starts_in(last..u64::MAX);
+        // The main loop may have turned out to be another.
+        match earlier.split_last().filter(|(last, _)| later.first() == Some(last)) {
+            Some((_, earlier)) => earlier.iter().chain(&later).copied().take(MOST_STARTS).collect(),
+            None if earlier.is_empty() => later,
+            None => self.step_starts().to_vec(),
+        }
+    }
+
+    /// How many steps began among the events that the size cap dropped.
+    pub fn dropped_steps(&self) -> u64 {
+        let start = self.trace().positions().start;
+        let Some(steps) = self.steps().filter(|steps| start > steps.span.start) else { return 0 };
+        match self.step_starts().len() {
+            MOST_STARTS => self.step_at(start).map_or(0, |step| step + 1),
+            kept => steps.count.saturating_sub(kept as u64),
+        }
+    }
+
     /// The positions at which the latest `most` steps up to `position` began. This replays about
     /// twice as many steps, so it can give fewer if they were unusually long.
     pub fn step_starts_until(&self, position: u64, most: usize) -> Vec<u64> {
@@ -95,14 +117,18 @@ impl Model {
     }
 
     pub(super) fn step_starts_in(&self, positions: Range<u64>) -> Vec<(u64, u64)> {
-        struct Marker(FxHashSet<HolderKey>, bool);
-        impl Observer for Marker {
+        struct Marker<'a>(FxHashSet<HolderKey>, bool, &'a Holdings);
+        impl Observer for Marker<'_> {
             fn born(&mut self, block: &Block) {
-                self.1 |= HolderKey::of(block).is_some_and(|key| self.0.contains(&key));
+                self.1 |= self.2.key_of(block).is_some_and(|key| self.0.contains(&key));
             }
         }
         let Some(main) = self.steps().and(self.main_loop()) else { return Vec::new() };
-        let mut marker = Marker(main.marker.iter().map(|holder| holder.key).collect(), false);
+        let mut marker = Marker(
+            main.marker.iter().map(|holder| holder.key).collect(),
+            false,
+            &self.index.holdings,
+        );
         let mut cursor = self.cursor(Moment::Position(positions.start.max(main.span.start)));
         let mut starts = Vec::new();
         let end = positions.end.min(main.span.end);
@@ -112,7 +138,7 @@ impl Model {
                 break;
             };
             let makes_object =
-                HolderKey::of_object(event).is_some_and(|key| marker.0.contains(&key));
+                marker.2.key_of_object(event).is_some_and(|key| marker.0.contains(&key));
             if (std::mem::take(&mut marker.1) && matches!(op, Op::Alloc { .. })) || makes_object {
                 starts.push((position, time));
             }

@@ -10,7 +10,7 @@ use std::hash::BuildHasher;
 
 /// The stacks that differ only in their device, their module objects or the numbers in generated
 /// names, such as `<eval_with_key>.17`.
-pub(super) struct Place<'a> {
+pub(super) struct AllocatingPlace<'a> {
     pub holders: Vec<&'a Holder>,
     pub count: u64,
     /// The positions of its first and last allocation.
@@ -19,7 +19,7 @@ pub(super) struct Place<'a> {
     pub purpose: Purpose,
 }
 
-impl<'a> Place<'a> {
+impl<'a> AllocatingPlace<'a> {
     /// Those that had allocated by position `end`, in the order in which they began.
     pub fn all(holders: &'a [Holder], sites: &Sites, end: u64) -> Vec<Self> {
         let dictionary = sites.symbols().dictionary();

@@ -104,7 +104,8 @@ impl App {
 
     pub(super) fn start_finding(&mut self) {
         let subject = self.subject.clone();
-        self.finding = Some(Task::spawn(move |_| Some(Findings::of(subject.model()))));
+        let earlier = self.findings.as_ref().map(|it| it.steps.clone()).unwrap_or_default();
+        self.finding = Some(Task::spawn(move |_| Some(Findings::of(subject.model(), &earlier))));
     }
 
     /// `window` is the length of the stretch to show afterwards, if the zoom is not to stay.

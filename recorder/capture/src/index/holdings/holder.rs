@@ -87,10 +87,10 @@ pub struct Holder {
 }
 
 impl Holder {
-    pub(super) fn new(key: HolderKey) -> Self {
+    pub(super) fn holding(key: HolderKey, held: Amount) -> Self {
         Self {
             key,
-            held: Amount::default(),
+            held,
             latest: Amount::default(),
             allocations: 0,
             first_time: 0,
@@ -109,6 +109,12 @@ impl Holder {
 
     pub fn is_tensor(&self) -> bool {
         matches!(self.key.resource, Resource::Tensors(_))
+    }
+
+    /// Whether it holds device memory that is in use.
+    pub fn is_in_use(&self) -> bool {
+        matches!(self.key.resource, Resource::Tensors(kind) | Resource::Memory(kind)
+            if kind == MemoryKind::Tensor || kind.is_device())
     }
 
     /// The position of its first allocation. `None` if all that it has was there from the start.
@@ -223,6 +229,6 @@ impl Holder {
 
     /// What it allocated were an allocator's segments, not the program's own blocks.
     pub(super) fn forget_allocations(&mut self) {
-        *self = Self { held: self.held, ..Self::new(self.key) };
+        *self = Self::holding(self.key, self.held);
     }
 }

@@ -6,12 +6,17 @@ mod troughs;
 pub use holder::{Amount, Burst, Holder, HolderKey, Resource};
 pub use troughs::{Shift, Trough};
 
-use crate::ledger::{Block, Fate, Observer};
+use crate::ledger::Block;
 use crate::{ContextId, DriverObject, Event, MemoryKind, OUT_OF_MEMORY, Op, StackId};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use troughs::Troughs;
+
+/// No recording has more stacks, so a higher number is damage.
+const MOST_STACKS: usize = 1 << 24;
+/// A trend needs a leak and a step.
+const FEWEST_HOLDERS: usize = 4;
 
 /// A live module, stream or graph.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -27,12 +32,15 @@ pub struct Holdings {
     holders: Vec<Holder>,
     #[serde(skip)]
     by_key: FxHashMap<HolderKey, u32>,
+    /// By the number of a stack that lies within modules, the one that stands for it.
+    #[serde(skip)]
+    plain_stacks: Vec<StackId>,
     troughs: Troughs,
     objects: BTreeMap<(DriverObject, u64), LiveObject>,
     bytes: u64,
     frees: u64,
     last_allocation: u64,
-    last_gap: u64,
+    gaps: u64,
     /// The position and the stack of the event that is being applied.
     current: Option<(u64, StackId)>,
 }
@@ -47,18 +55,87 @@ impl Holdings {
         &self.troughs.stored
     }
 
-    /// The position of the last lost events. What seems to grow before it may have been freed.
-    pub fn last_gap(&self) -> u64 {
-        self.last_gap
-    }
-
     /// The position of the process's last allocation.
     pub fn last_allocation(&self) -> u64 {
         self.last_allocation
     }
 
+    /// From now on `stack` counts as `plain`, from which it differs only in its module objects.
+    pub fn join_stacks(&mut self, stack: StackId, plain: StackId) {
+        let index = stack.0 as usize;
+        if index < MOST_STACKS && stack != plain {
+            self.plain_stacks.resize(self.plain_stacks.len().max(index + 1), StackId::NONE);
+            self.plain_stacks[index] = plain;
+        }
+    }
+
+    #[inline]
+    fn key(&self, stack: StackId, device: u8, resource: Resource) -> HolderKey {
+        let plain =
+            self.plain_stacks.get(stack.0 as usize).filter(|&&plain| plain != StackId::NONE);
+        HolderKey { stack: *plain.unwrap_or(&stack), device, resource }
+    }
+
+    /// `None` if an allocator, and not the program, decides when the block goes.
+    #[inline]
+    pub fn key_of(&self, block: &Block) -> Option<HolderKey> {
+        use MemoryKind::{Imported, ImportedHandle};
+        let is_the_programs = block.is_in_use()
+            || block.kind.is_pinned()
+            || block.is_managed_in_use()
+            || matches!(block.kind, Imported | ImportedHandle);
+        let resource = if block.is_tensor() { Resource::Tensors } else { Resource::Memory };
+        is_the_programs.then(|| self.key(block.stack, block.device, resource(block.kind)))
+    }
+
+    /// `None` unless the event makes a driver object.
+    pub fn key_of_object(&self, event: &Event) -> Option<HolderKey> {
+        let Op::ObjectCreate { kind, .. } = event.op else { return None };
+        Some(self.key(event.stack, event.device, Resource::Objects(kind)))
+    }
+
+    /// Keeps the history of the `most` holders that hold the most, and of as many that allocate
+    /// the most often, since those show the steps. The others become one for each kind of memory.
+    pub(super) fn shrink(&mut self, most: usize) {
+        let count = self.holders.len();
+        let mut is_kept = vec![false; count];
+        let weights: [fn(&Holder) -> u64; 2] =
+            [|it| it.held.bytes.max(it.latest.bytes), |it| it.allocations];
+        for weight in weights {
+            let mut order: Vec<usize> = (0..count).collect();
+            order.sort_by_key(|&index| std::cmp::Reverse(weight(&self.holders[index])));
+            order
+                .into_iter()
+                .take(most.max(FEWEST_HOLDERS))
+                .for_each(|index| is_kept[index] = true);
+        }
+        let old = std::mem::take(&mut self.holders);
+        self.by_key.clear();
+        let homes: Vec<u32> = old
+            .into_iter()
+            .zip(is_kept)
+            .map(|(holder, is_kept)| {
+                let key = if is_kept {
+                    holder.key
+                } else {
+                    HolderKey { stack: StackId::NONE, ..holder.key }
+                };
+                let home = *self.by_key.entry(key).or_insert(self.holders.len() as u32);
+                match self.holders.get_mut(home as usize) {
+                    Some(known) => known.held = known.held.plus(holder.held),
+                    None if is_kept => self.holders.push(holder),
+                    None => self.holders.push(Holder::holding(key, holder.held)),
+                }
+                home
+            })
+            .collect();
+        self.troughs.shrink(&homes, &self.holders, most);
+        self.objects = std::mem::take(&mut self.objects).into_iter().take(most).collect();
+        self.objects.values_mut().for_each(|object| object.holder = homes[object.holder as usize]);
+    }
+
     /// Makes one that was read from a file ready for more events. `None` if it is unsound.
-    pub fn revived(mut self) -> Option<Self> {
+    pub(super) fn revived(mut self) -> Option<Self> {
         self.by_key = self.holders.iter().map(|holder| holder.key).zip(0..).collect();
         let is_known = |object: &LiveObject| (object.holder as usize) < self.holders.len();
         (self.troughs.has_only(self.holders.len()) && self.objects.values().all(is_known))
@@ -66,13 +143,13 @@ impl Holdings {
     }
 
     /// Stores the lowest moment of the last few allocations too.
-    pub fn finish(&mut self) {
+    pub(super) fn finish(&mut self) {
         self.troughs.close(false);
     }
 
     /// Takes in an event that the ledger is about to apply.
     #[inline]
-    pub fn before(&mut self, event: &Event, position: u64) {
+    pub(super) fn before(&mut self, event: &Event, position: u64) {
         self.current = Some((position, event.stack));
         if event.status != 0 || !matches!(event.op, Op::Alloc { .. } | Op::Free { .. }) {
             self.before_other(event, position);
@@ -83,13 +160,13 @@ impl Holdings {
         match event.op {
             _ if event.status == OUT_OF_MEMORY => {
                 let (moment, holders) =
-                    ([position, event.time, self.bytes, self.frees], &self.holders);
+                    ([position, event.time, self.bytes, self.frees, self.gaps], &self.holders);
                 self.troughs.keep_failure(moment, |index| holders[index as usize].held);
             }
-            Op::Gap { .. } => self.last_gap = position,
+            Op::Gap { .. } => self.gaps = self.gaps.wrapping_add(1),
             Op::ObjectCreate { kind, handle, bytes } => {
                 self.end_object((kind, handle));
-                let Some(holder) = HolderKey::of_object(event).map(|key| self.index(key)) else {
+                let Some(holder) = self.key_of_object(event).map(|key| self.index(key)) else {
                     return;
                 };
                 let Event { context, time, .. } = *event;
@@ -126,7 +203,7 @@ impl Holdings {
     #[inline]
     fn index(&mut self, key: HolderKey) -> u32 {
         *self.by_key.entry(key).or_insert_with(|| {
-            self.holders.push(Holder::new(key));
+            self.holders.push(Holder::holding(key, Amount::default()));
             self.troughs.add_holder();
             self.holders.len() as u32 - 1
         })
@@ -134,7 +211,8 @@ impl Holdings {
 
     #[inline]
     fn allocate(&mut self, holder: u32, bytes: u64, position: u64, time: u64) {
-        let (moment, holders) = ([position, time, self.bytes, self.frees], &self.holders);
+        let (moment, holders) =
+            ([position, time, self.bytes, self.frees, self.gaps], &self.holders);
         self.troughs.offer(moment, |index| holders[index as usize].held);
         self.holders[holder as usize].allocate(bytes, position, time);
         self.last_allocation = position;
@@ -165,50 +243,31 @@ impl Holdings {
     }
 }
 
-impl HolderKey {
-    /// `None` unless the event makes a driver object.
-    pub fn of_object(event: &Event) -> Option<Self> {
-        let Op::ObjectCreate { kind, .. } = event.op else { return None };
-        Some(Self { stack: event.stack, device: event.device, resource: Resource::Objects(kind) })
-    }
-
-    /// `None` if an allocator, and not the program, decides when the block goes.
+/// These hear of the ledger's changes, and give the index of the block's holder.
+impl Holdings {
     #[inline]
-    pub fn of(block: &Block) -> Option<Self> {
-        use MemoryKind::{Imported, ImportedHandle};
-        let is_the_programs = block.is_in_use()
-            || block.kind.is_pinned()
-            || block.is_managed_in_use()
-            || matches!(block.kind, Imported | ImportedHandle);
-        let resource = if block.is_tensor() { Resource::Tensors } else { Resource::Memory };
-        let Block { stack, device, kind, .. } = *block;
-        is_the_programs.then(|| Self { stack, device, resource: resource(kind) })
-    }
-}
-
-impl Observer for Holdings {
-    #[inline]
-    fn born(&mut self, block: &Block) {
-        let Some(holder) = HolderKey::of(block).map(|key| self.index(key)) else { return };
+    pub(super) fn born(&mut self, block: &Block) -> Option<u32> {
+        let holder = self.index(self.key_of(block)?);
         // A checkpoint's blocks, and those that a snapshot starts with, were not seen to come.
         if block.born > 0 && self.current.is_some_and(|(position, _)| position == block.serial) {
             self.allocate(holder, block.size, block.serial, block.born);
         } else {
             self.add(holder, Amount { bytes: block.size, blocks: 1 });
         }
+        Some(holder)
     }
 
     #[inline]
-    fn died(&mut self, block: &Block, _: Fate) {
-        if let Some(holder) = HolderKey::of(block).map(|key| self.index(key)) {
-            self.free(holder, block.size, block.serial);
-        }
+    pub(super) fn died(&mut self, block: &Block) -> Option<u32> {
+        let holder = self.index(self.key_of(block)?);
+        self.free(holder, block.size, block.serial);
+        Some(holder)
     }
 
-    fn became_segment(&mut self, block: &Block) {
-        if let Some(holder) = HolderKey::of(block).map(|key| self.index(key)) {
-            self.remove(holder, block.size);
-            self.holders[holder as usize].forget_allocations();
-        }
+    pub(super) fn became_segment(&mut self, block: &Block) -> Option<u32> {
+        let holder = self.index(self.key_of(block)?);
+        self.remove(holder, block.size);
+        self.holders[holder as usize].forget_allocations();
+        Some(holder)
     }
 }

@@ -3,17 +3,18 @@
 use super::copies::Copy;
 use super::route::{SMALL, Traffic, grow};
 use super::series::Series;
+use serde::{Deserialize, Serialize};
 
 /// A longer pause between two copies ends a run.
 const RUN_GAP: u64 = 1_000_000;
 /// The GPU reads memory in sectors of this size.
-pub(crate) const SECTOR: u64 = 32;
+pub const SECTOR: u64 = 32;
 /// Rates are kept as nanoseconds for this many bytes.
 const RATE_BYTES: f64 = (1 << 30) as f64;
 
 /// How many of the copies fit each pattern.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Patterns {
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Patterns {
     pub asynchronous: u64,
     /// It shared one call with others.
     pub batched: u64,
@@ -49,8 +50,8 @@ impl Patterns {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Tally {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CopyTally {
     pub traffic: Traffic,
     pub patterns: Patterns,
     pub first_time: u64,
@@ -67,7 +68,7 @@ pub(crate) struct Tally {
     recent: [(u64, u64); 4],
 }
 
-impl Tally {
+impl CopyTally {
     /// `process_bytes` is what the process copied before this.
     #[inline]
     pub fn add(&mut self, copy: &Copy, process_bytes: u64) {
@@ -123,13 +124,13 @@ impl Tally {
 }
 
 /// The timed copies of one kind whose sizes are within a quarter of each other.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct SizeClass {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CopySizeClass {
     pub bytes: u64,
     pub times: Series,
 }
 
-impl SizeClass {
+impl CopySizeClass {
     pub fn index(bytes: u64) -> u8 {
         let power = bytes.max(4).ilog2();
         (power * 4) as u8 | (bytes >> (power - 2) & 3) as u8

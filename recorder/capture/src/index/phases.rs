@@ -1,8 +1,9 @@
 //! The stretches and moments that a program named, through NVTX or the Python module.
 
-use gpumemtrace_capture::ledger::Ledger;
-use gpumemtrace_capture::{Dictionary, Event, NameId, OUT_OF_MEMORY, Op, ThreadId};
+use crate::ledger::Ledger;
+use crate::{Dictionary, Event, NameId, OUT_OF_MEMORY, Op, ThreadId};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ const MAX_KEPT: usize = 20_000;
 const MAX_NUMBERED: usize = 8;
 
 /// One run of a phase.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Phase {
     pub name: NameId,
     pub thread: ThreadId,
@@ -30,7 +31,7 @@ pub struct Phase {
 }
 
 /// The phases that are open at one point of a replay.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct OpenPhases {
     open: Vec<(u64, Phase)>,
     level: u64,
@@ -112,7 +113,7 @@ impl OpenPhases {
 }
 
 /// All the runs of one phase.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PhaseTotals {
     pub name: String,
     pub runs: u64,
@@ -132,7 +133,7 @@ impl PhaseTotals {
 }
 
 /// A whole trace's phases and marks, in bounded space.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Phases {
     open: OpenPhases,
     runs: Vec<Phase>,
@@ -142,7 +143,7 @@ pub struct Phases {
 
 impl Phases {
     #[inline]
-    pub(crate) fn event(&mut self, event: &Event, ledger: &Ledger) {
+    pub(super) fn event(&mut self, event: &Event, ledger: &Ledger) {
         if let Some(phase) = self.open.event(event, ledger) {
             self.add(phase, ledger);
         } else if let Op::Mark { name } = event.op {
@@ -153,7 +154,7 @@ impl Phases {
         }
     }
 
-    pub(crate) fn finish(&mut self, ledger: &Ledger) {
+    pub(super) fn finish(&mut self, ledger: &Ledger) {
         self.open.finish(ledger).for_each(|phase| self.add(phase, ledger));
         self.runs.sort_by_key(|phase| phase.positions.start);
     }
@@ -169,13 +170,26 @@ impl Phases {
         });
         self.runs.push(phase);
         if self.runs.len() >= MAX_KEPT {
-            let peak = ledger.peak().position;
-            self.runs.sort_by_key(|run| {
-                let failed_at = run.failed.then_some(run.positions.end);
-                Reverse((run.positions.contains(&peak), failed_at, run.times.end - run.times.start))
-            });
-            self.runs.truncate(MAX_KEPT / 2);
+            self.keep_runs(MAX_KEPT / 2, ledger.peak().position);
         }
+    }
+
+    fn keep_runs(&mut self, most: usize, peak: u64) {
+        self.runs.sort_by_key(|run| {
+            let failed_at = run.failed.then_some(run.positions.end);
+            Reverse((
+                run.positions.contains(&peak),
+                failed_at,
+                run.times.end.saturating_sub(run.times.start),
+            ))
+        });
+        self.runs.truncate(most);
+    }
+
+    pub(super) fn shrink(&mut self, most: usize) {
+        self.keep_runs(most, u64::MAX);
+        self.marks.drain(..self.marks.len().saturating_sub(most));
+        super::keep_largest(&mut self.totals, most, |totals| totals.nanoseconds);
     }
 
     /// In order of their start. Of very many, those with the peak or a failure, and the longest.
@@ -188,7 +202,7 @@ impl Phases {
         &self.marks
     }
 
-    pub(crate) fn path_at(&self, position: u64, dictionary: &Dictionary) -> Option<String> {
+    pub fn path_at(&self, position: u64, dictionary: &Dictionary) -> Option<String> {
         let is_open = |run: &&Phase| (run.positions.start..=run.positions.end).contains(&position);
         let names = self.runs.iter().filter(is_open).filter_map(|run| dictionary.name(run.name));
         Some(names.collect::<Vec<_>>().join(" > ")).filter(|path| !path.is_empty())
@@ -199,7 +213,7 @@ impl Phases {
         let mut families: FxHashMap<String, Vec<PhaseTotals>> = FxHashMap::default();
         for (&id, totals) in &self.totals {
             let name = dictionary.name(id).unwrap_or("[unknown]").to_owned();
-            let family = families.entry(gpumemtrace_capture::without_numbers(&name)).or_default();
+            let family = families.entry(crate::without_numbers(&name)).or_default();
             family.push(PhaseTotals { name, ..totals.clone() });
         }
         let mut all = Vec::new();

@@ -1,14 +1,15 @@
 //! What the ledger does not keep: sums for each device, and the latest measurements.
 
-use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
-use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, Op, Whose};
+use crate::ledger::{Block, Fate, Ledger, Observer};
+use crate::{AllocFlags, Event, MemoryKind, Op, Whose};
+use serde::{Deserialize, Serialize};
 
 /// The driver gives whole pages of this size to an allocation of more than half of one.
 const PAGE: u64 = 2 << 20;
 const MAX_LISTED_PROCESSES: usize = 1024;
 
 /// The host's memory. A figure that is unknown or unlimited is 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct HostSample {
     pub resident: u64,
     pub cgroup_used: u64,
@@ -18,16 +19,16 @@ pub struct HostSample {
 }
 
 /// The driver's figures for a card, and what the process had when they were taken.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct CardSample {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct CardSample {
     pub free: u64,
     /// 0 if unknown.
     pub total: u64,
     pub own: u64,
 }
 
-#[derive(Clone, Debug, Default)]
-pub(crate) struct DeviceGauge {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DeviceGauge {
     /// Driver allocations outside the driver's pools, with our pool's slabs for its blocks.
     plain: u64,
     stream_ordered: DriverPool,
@@ -46,7 +47,7 @@ pub(crate) struct DeviceGauge {
     pub own_when_listed: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 struct DriverPool {
     live: u64,
     /// A pool keeps what is freed into it, until a sample shows that it has let go.
@@ -113,8 +114,8 @@ impl DeviceGauge {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Gauges {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Gauges {
     devices: Vec<DeviceGauge>,
     has_spills: bool,
     pub host: Option<HostSample>,
@@ -146,7 +147,7 @@ impl Gauges {
 
     /// What the process holds on all devices, with contexts and code.
     pub fn own(&self) -> u64 {
-        crate::total(self.devices.iter().map(DeviceGauge::own))
+        self.devices.iter().map(DeviceGauge::own).fold(0, u64::saturating_add)
     }
 
     /// Takes in an event that the ledger has taken in.

@@ -1,12 +1,13 @@
 //! What each stack spends on allocating and freeing, and how much host memory it pins.
 
 use super::route::grow;
-use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, StackId};
+use crate::ledger::Block;
+use crate::{AllocFlags, Event, MemoryKind, StackId};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Turnover {
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Turnover {
     pub allocations: u64,
     pub bytes: u64,
     /// Allocations that a block freed earlier could have stood in for.
@@ -38,8 +39,8 @@ impl Turnover {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct AllocationLog {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct AllocationLog {
     pub stacks: FxHashMap<(StackId, MemoryKind), Turnover>,
     /// The block that the current event freed.
     pub freed: Option<(StackId, MemoryKind)>,
@@ -47,7 +48,7 @@ pub(crate) struct AllocationLog {
 
 /// Whether the driver makes each such block anew, with no pool in between.
 #[inline]
-pub(crate) fn is_costly(kind: MemoryKind, flags: AllocFlags) -> bool {
+pub fn is_costly(kind: MemoryKind, flags: AllocFlags) -> bool {
     use MemoryKind::*;
     matches!(kind, Device | Pitched | Array | Managed | Pinned | Registered)
         && !flags.contains(AllocFlags::POOLED)

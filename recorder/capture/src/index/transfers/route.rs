@@ -1,13 +1,14 @@
 //! The kinds of copy, and the sums that are kept for them.
 
-use gpumemtrace_capture::{Direction, HostMemory};
+use crate::{Direction, HostMemory};
+use serde::{Deserialize, Serialize};
 use std::fmt;
 
 /// Below this size a copy's time is mostly latency.
-pub(crate) const SMALL: u64 = 64 << 10;
+pub const SMALL: u64 = 64 << 10;
 
 /// A kind of copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Route {
     pub direction: Direction,
     /// `None` between plain device allocations.
@@ -17,23 +18,23 @@ pub struct Route {
 }
 
 impl Route {
-    pub(crate) fn crosses_link(self) -> bool {
+    pub fn crosses_link(self) -> bool {
         matches!(self.direction, Direction::HostToDevice | Direction::DeviceToHost)
     }
 
-    pub(crate) fn is_pageable(self) -> bool {
+    pub fn is_pageable(self) -> bool {
         self.memory == Some(HostMemory::Pageable)
     }
 
-    pub(crate) fn is_pinned(self) -> bool {
+    pub fn is_pinned(self) -> bool {
         matches!(self.memory, Some(HostMemory::Pinned | HostMemory::Mapped))
     }
 
-    pub(crate) fn pinned(self) -> Self {
+    pub fn pinned(self) -> Self {
         Self { memory: Some(HostMemory::Pinned), ..self }
     }
 
-    pub(crate) fn reversed(self) -> Self {
+    pub fn reversed(self) -> Self {
         let direction = match self.direction {
             Direction::HostToDevice => Direction::DeviceToHost,
             Direction::DeviceToHost => Direction::HostToDevice,
@@ -71,7 +72,7 @@ impl fmt::Display for Route {
 }
 
 /// Some copies, added up. Times are in nanoseconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Traffic {
     pub count: u64,
     pub bytes: u64,
@@ -86,14 +87,14 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn one(bytes: u64, host_time: u64, is_timed: bool) -> Self {
+    pub fn one(bytes: u64, host_time: u64, is_timed: bool) -> Self {
         let timed = |value| if is_timed { value } else { 0 };
         let (timed_count, timed_bytes, timed_time) = (timed(1), timed(bytes), timed(host_time));
         Self { count: 1, bytes, host_time, timed_count, timed_bytes, timed_time }
     }
 
     #[inline]
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.count += other.count;
         self.timed_count += other.timed_count;
         grow(&mut self.bytes, other.bytes);
@@ -116,6 +117,6 @@ impl Traffic {
 
 /// An addition that a damaged trace cannot overflow.
 #[inline]
-pub(crate) fn grow(total: &mut u64, amount: u64) {
+pub fn grow(total: &mut u64, amount: u64) {
     *total = total.saturating_add(amount);
 }

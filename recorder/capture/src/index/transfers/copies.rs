@@ -1,12 +1,11 @@
 //! Follows the copies through a trace, and tells their own time from time spent waiting.
 
 use super::route::{Route, SMALL, Traffic, grow};
-use super::tally::{SizeClass, Tally};
-use gpumemtrace_capture::ledger::Ledger;
-use gpumemtrace_capture::{
-    CopyFlags, Direction, Event, HostMemory, Op, StackId, SyncScope, ThreadId,
-};
+use super::tally::{CopySizeClass, CopyTally};
+use crate::ledger::Ledger;
+use crate::{CopyFlags, Direction, Event, HostMemory, Op, StackId, SyncScope, ThreadId};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -14,9 +13,12 @@ use std::ops::Range;
 const PROMPT_WAIT: u64 = 200_000;
 const MOST_STREAMS: usize = 1024;
 const TIMELINE_COLUMNS: usize = 256;
+/// While the length of the run is unknown, the timeline has up to this many.
+const MOST_COLUMNS: u64 = 4 * TIMELINE_COLUMNS as u64;
+const SIZE_BITS: usize = 65;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Copy {
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Copy {
     pub route: Route,
     pub stack: StackId,
     thread: ThreadId,
@@ -50,7 +52,7 @@ impl Copy {
 }
 
 /// Bytes copied over time, in columns of equal length.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TrafficTimeline {
     pub start: u64,
     pub column_time: u64,
@@ -58,15 +60,16 @@ pub struct TrafficTimeline {
     pub columns: Vec<[u64; 4]>,
 }
 
-pub(crate) struct CopyLog {
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CopyLog {
     /// By stack, kind, and whether the copies are small.
-    pub tallies: FxHashMap<(StackId, Route, bool), Tally>,
-    pub classes: FxHashMap<(Route, u8), SizeClass>,
+    pub tallies: FxHashMap<(StackId, Route, bool), CopyTally>,
+    pub classes: FxHashMap<(Route, u8), CopySizeClass>,
     /// By device and stream. Streams beyond the limit share `None`.
     pub streams: FxHashMap<Option<(u8, u64)>, Traffic>,
     pub peers: BTreeMap<(u8, u8), Traffic>,
     /// By the number of bits in the size.
-    pub sizes: [Traffic; 65],
+    pub sizes: Vec<Traffic>,
     pub timeline: TrafficTimeline,
     pub launches: u64,
     /// Time in waits that followed launches.
@@ -80,17 +83,43 @@ pub(crate) struct CopyLog {
     reads: Vec<Copy>,
 }
 
-impl CopyLog {
-    pub fn new(span: Range<u64>) -> Self {
-        let column_time = span.end.saturating_sub(span.start) / TIMELINE_COLUMNS as u64 + 1;
-        let columns = vec![[0; 4]; TIMELINE_COLUMNS];
+impl TrafficTimeline {
+    fn add(&mut self, time: u64, direction: Direction, bytes: u64) {
+        while time / self.column_time >= MOST_COLUMNS {
+            let sum = |pair: &[[u64; 4]]| {
+                [0, 1, 2, 3]
+                    .map(|way| pair.iter().fold(0, |sum: u64, it| sum.saturating_add(it[way])))
+            };
+            self.columns = self.columns.chunks(2).map(sum).collect();
+            self.column_time *= 2;
+        }
+        let column = (time / self.column_time) as usize;
+        self.columns.resize(self.columns.len().max(column + 1), [0; 4]);
+        grow(&mut self.columns[column][direction as usize], bytes);
+    }
+
+    /// The same bytes, in columns that span `times`.
+    pub(super) fn over(&self, times: Range<u64>) -> Self {
+        let column_time = times.end.saturating_sub(times.start) / TIMELINE_COLUMNS as u64 + 1;
+        let mut columns = vec![[0; 4]; TIMELINE_COLUMNS];
+        for (index, bytes) in (0u64..).zip(&self.columns) {
+            let time = index.saturating_mul(self.column_time).saturating_sub(times.start);
+            let column = &mut columns[((time / column_time) as usize).min(TIMELINE_COLUMNS - 1)];
+            column.iter_mut().zip(bytes).for_each(|(sum, bytes)| grow(sum, *bytes));
+        }
+        Self { start: times.start, column_time, columns }
+    }
+}
+
+impl Default for CopyLog {
+    fn default() -> Self {
         Self {
             tallies: FxHashMap::default(),
             classes: FxHashMap::default(),
             streams: FxHashMap::default(),
             peers: BTreeMap::new(),
-            sizes: [Traffic::default(); 65],
-            timeline: TrafficTimeline { start: span.start, column_time, columns },
+            sizes: vec![Traffic::default(); SIZE_BITS],
+            timeline: TrafficTimeline { start: 0, column_time: 1, columns: Vec::new() },
             launches: 0,
             kernel_waits: 0,
             bytes: 0,
@@ -98,6 +127,12 @@ impl CopyLog {
             open: None,
             reads: Vec::new(),
         }
+    }
+}
+
+impl CopyLog {
+    pub(in crate::index) fn is_sound(&self) -> bool {
+        self.sizes.len() == SIZE_BITS && self.timeline.column_time > 0
     }
 
     pub fn launched(&mut self, event: &Event, count: u64) {
@@ -204,7 +239,7 @@ impl CopyLog {
         self.tallies.entry((copy.stack, route, bytes < SMALL)).or_default().add(copy, self.bytes);
         grow(&mut self.bytes, bytes);
         if copy.is_timed() {
-            self.classes.entry((route, SizeClass::index(bytes))).or_default().add(copy);
+            self.classes.entry((route, CopySizeClass::index(bytes))).or_default().add(copy);
         }
         let key = Some((copy.device, stream));
         let has_room = self.streams.len() < MOST_STREAMS || self.streams.contains_key(&key);
@@ -213,10 +248,7 @@ impl CopyLog {
             self.peers.entry(devices).or_default().add(&traffic);
         }
         self.sizes[(u64::BITS - bytes.leading_zeros()) as usize].add(&traffic);
-        let timeline = &mut self.timeline;
-        let column = copy.time.saturating_sub(timeline.start) / timeline.column_time;
-        let column = &mut timeline.columns[(column as usize).min(TIMELINE_COLUMNS - 1)];
-        grow(&mut column[route.direction as usize], bytes);
+        self.timeline.add(copy.time, route.direction, bytes);
     }
 }
 

@@ -1,8 +1,8 @@
 //! A managed range's real faults and migrations, where CUPTI's counters were on.
 
 use super::route::grow;
-use gpumemtrace_capture::Paging;
-use serde::Serialize;
+use crate::Paging;
+use serde::{Deserialize, Serialize};
 
 /// The driver manages a range in blocks of this size.
 const BLOCK_BYTES: u64 = 2 << 20;
@@ -11,7 +11,7 @@ const FEWEST_FAULTS: u64 = 16;
 
 /// Counts of the driver's fault records, and bytes that it moved for any reason. They are lower
 /// bounds, as records are dropped when faults come very fast.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
     pub gpu_read_faults: u64,
     pub gpu_write_faults: u64,
@@ -20,22 +20,35 @@ pub struct Counters {
     pub bytes_to_gpu: u64,
     pub bytes_to_host: u64,
     pub bytes_between_gpus: u64,
-    /// How often the migrations to the GPU went on to another block.
+    /// How often the migrations to the GPU went on to another block, and the last one.
     #[serde(skip)]
-    visits: u64,
-    #[serde(skip)]
-    last_block: Option<u64>,
+    pub(super) visits: (u64, Option<u64>),
 }
 
 /// Where a range that keeps moving is better kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Placement {
+pub enum Placement {
     ReadMostly,
     PreferHost,
 }
 
+/// In a summary the counters keep what a report leaves out.
+pub(super) mod whole {
+    use super::Counters;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(counters: &Option<Counters>, to: S) -> Result<S::Ok, S::Error> {
+        counters.map(|counters| (counters, counters.visits)).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Counters>, D::Error> {
+        let stored = Option::<(Counters, _)>::deserialize(from)?;
+        Ok(stored.map(|(counters, visits)| Counters { visits, ..counters }))
+    }
+}
+
 impl Counters {
-    pub(crate) fn add(&mut self, kind: Paging, address: u64, bytes: u64) {
+    pub fn add(&mut self, kind: Paging, address: u64, bytes: u64) {
         let (total, amount) = match kind {
             Paging::GpuRead => (&mut self.gpu_read_faults, 1),
             Paging::GpuWrite => (&mut self.gpu_write_faults, 1),
@@ -48,7 +61,7 @@ impl Counters {
         grow(total, amount);
         if kind == Paging::ToGpu {
             let block = Some(address / BLOCK_BYTES);
-            self.visits += u64::from(std::mem::replace(&mut self.last_block, block) != block);
+            self.visits.0 += u64::from(std::mem::replace(&mut self.visits.1, block) != block);
         }
     }
 
@@ -62,17 +75,17 @@ impl Counters {
 
     /// `streaming` if kernels take a block whole before the next, and `random` if they take bits
     /// of many. The order of the faults cannot tell, since the driver sorts each batch of them.
-    pub(crate) fn access(&self) -> Option<&'static str> {
-        let each = self.bytes_to_gpu / Some(self.visits).filter(|&it| it >= FEWEST_VISITS)?;
+    pub fn access(&self) -> Option<&'static str> {
+        let each = self.bytes_to_gpu / Some(self.visits.0).filter(|&it| it >= FEWEST_VISITS)?;
         Some(if each > BLOCK_BYTES / 2 { "streaming" } else { "random" })
     }
 
-    pub(crate) fn bytes_moved(&self) -> u64 {
+    pub fn bytes_moved(&self) -> u64 {
         self.bytes_to_gpu.saturating_add(self.bytes_to_host).saturating_add(self.bytes_between_gpus)
     }
 
     /// `None` unless faults move it both ways, several times over.
-    pub(crate) fn placement(&self, range_size: u64) -> Option<Placement> {
+    pub fn placement(&self, range_size: u64) -> Option<Placement> {
         let returned = self.bytes_to_host.saturating_add(self.bytes_between_gpus);
         let reads = self.gpu_read_faults + self.host_read_faults;
         let writes = self.gpu_write_faults + self.host_write_faults;

@@ -2,17 +2,18 @@
 
 use super::paging::{Counters, Placement};
 use super::route::grow;
-use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{Bytes, Event, Op, Paging, StackId};
+use crate::ledger::Block;
+use crate::{Bytes, Dictionary, Event, Op, Paging, StackId};
+use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
 /// Of a longer history, the first and the last half of this many requests are kept.
 const MOST_REQUESTS: usize = 16;
-pub(crate) const MOST_RANGES: usize = 256;
+pub const MOST_RANGES: usize = 256;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ManagedRange {
     pub address: u64,
     pub size: u64,
@@ -23,22 +24,23 @@ pub struct ManagedRange {
     pub advices: u64,
     pub history: Vec<Request>,
     /// `None` if the counters were off, or saw nothing.
+    #[serde(with = "super::paging::whole")]
     pub counters: Option<Counters>,
     /// How often a prefetch named another place than the one before.
-    pub(crate) turns: u64,
+    pub turns: u64,
     /// Bytes prefetched to each place.
-    pub(crate) sent: BTreeMap<i64, u64>,
+    pub sent: BTreeMap<i64, u64>,
     last_place: Option<i64>,
     /// The process's launches before its birth, or once it is over, during its life.
-    pub(crate) launches: u64,
+    pub launches: u64,
 }
 
 /// A prefetch, or a piece of advice.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub time: u64,
     pub stack: StackId,
-    pub(crate) api: u16,
+    api: u16,
     /// The driver's `CUmem_advise`; `None` for a prefetch.
     advice: Option<u8>,
     pub offset: u64,
@@ -48,6 +50,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// Whether `GPUMEMTRACE_MANAGED=prefetch` made it, ahead of a launch.
+    pub fn is_ours(&self, model: &impl AsRef<Dictionary>) -> bool {
+        model.as_ref().api(self.api).is_some_and(|name| name.starts_with("cuLaunch"))
+    }
+
     pub fn action(&self) -> &'static str {
         match self.advice {
             None => "prefetch",
@@ -84,12 +91,12 @@ impl ManagedRange {
         self.counters.filter(|_| self.prefetches == 0)?.access()
     }
 
-    pub(crate) fn better_placement(&self) -> Option<Placement> {
+    pub fn better_placement(&self) -> Option<Placement> {
         self.counters.filter(|_| self.advices == 0)?.placement(self.size)
     }
 
     /// How many times its size was prefetched to places other than the commonest.
-    pub(crate) fn returns(&self) -> u64 {
+    pub fn returns(&self) -> u64 {
         let all = self.sent.values().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
         (all - self.sent.values().max().unwrap_or(&0)) / self.size.max(1)
     }
@@ -110,8 +117,8 @@ impl ManagedRange {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct ManagedLog {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ManagedLog {
     live: BTreeMap<u64, ManagedRange>,
     /// The largest of those that are over.
     pub ended: Vec<ManagedRange>,
@@ -166,6 +173,12 @@ impl ManagedLog {
             self.died(address, false, launches);
         }
         self.keep_largest();
+    }
+
+    pub(super) fn shrink(&mut self, most: usize) {
+        self.keep_largest();
+        self.ended.truncate(most);
+        self.live = std::mem::take(&mut self.live).into_iter().take(most).collect();
     }
 
     fn keep_largest(&mut self) {

@@ -1,7 +1,8 @@
 //! Rare calls that a report lists: contexts, the driver's own memory, hints for managed memory.
 
-use gpumemtrace_capture::ledger::Ledger;
-use gpumemtrace_capture::{ContextId, Event, MemoryKind, Op, OverheadCause, StackId, ThreadId};
+use crate::ledger::Ledger;
+use crate::{ContextId, Event, MemoryKind, Op, OverheadCause, StackId, ThreadId};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// The driver's code for a pointer that it does not know.
@@ -10,7 +11,7 @@ const MOST_TALLIES: usize = 4096;
 const MOST_BAD_FREES: usize = 32;
 
 /// The first context that a process opened on a device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ContextRecord {
     pub device: u8,
     pub stack: StackId,
@@ -20,7 +21,7 @@ pub struct ContextRecord {
     id: ContextId,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Tallied {
     /// The driver took memory that no allocation asked for.
     Overhead(OverheadCause),
@@ -35,7 +36,7 @@ pub enum Tallied {
 }
 
 /// The calls of one kind from one stack.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Tally {
     pub what: Tallied,
     pub stack: StackId,
@@ -44,8 +45,8 @@ pub struct Tally {
     pub first_time: u64,
 }
 
-#[derive(Default)]
-pub(crate) struct CallLog {
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct CallLog {
     pub contexts: Vec<ContextRecord>,
     /// The position at which there was the most managed memory.
     pub managed_peak: u64,
@@ -54,7 +55,7 @@ pub(crate) struct CallLog {
     pub overhead_peak: (u64, u64),
     pub tallies: BTreeMap<(Tallied, StackId), Tally>,
     /// For each stack, its first refused free, the position of that, and how many there were.
-    pub(crate) refused_frees: Vec<(Event, u64, u64)>,
+    pub refused_frees: Vec<(Event, u64, u64)>,
 }
 
 impl CallLog {
@@ -98,6 +99,12 @@ impl CallLog {
         }
     }
 
+    pub(super) fn shrink(&mut self, most: usize) {
+        let mut largest: Vec<_> = std::mem::take(&mut self.tallies).into_iter().collect();
+        largest.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.bytes));
+        self.tallies = largest.into_iter().take(most).collect();
+    }
+
     fn tally(&mut self, what: Tallied, event: &Event, bytes: u64) {
         let Event { stack, time: first_time, .. } = *event;
         if self.tallies.len() < MOST_TALLIES || self.tallies.contains_key(&(what, stack)) {
@@ -117,5 +124,46 @@ impl CallLog {
             None if has_room => self.refused_frees.push((*event, position, 1)),
             None => {}
         }
+    }
+}
+
+impl Tallied {
+    /// The name in JSON.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Overhead(cause) => overhead_names(cause).0,
+            Self::Prefetch { .. } => "prefetch",
+            Self::Advice { .. } => "advice",
+        }
+    }
+}
+
+impl std::fmt::Display for Tallied {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let place =
+            |target| if target < 0 { "the host".to_owned() } else { format!("GPU {target}") };
+        formatter.pad(&match *self {
+            Self::Overhead(cause) => overhead_names(cause).1.to_owned(),
+            Self::Prefetch { target } => format!("prefetch to {}", place(target)),
+            Self::Advice { advice: 1, .. } => "advise read-mostly".to_owned(),
+            Self::Advice { advice: 2, .. } => "withdraw read-mostly".to_owned(),
+            Self::Advice { advice: 3, target } => format!("prefer {}", place(target)),
+            Self::Advice { advice: 4, .. } => "withdraw preferred location".to_owned(),
+            Self::Advice { advice: 5, target } => format!("advise access by {}", place(target)),
+            Self::Advice { advice: 6, target } => format!("withdraw access by {}", place(target)),
+            Self::Advice { advice, .. } => format!("advice {advice}"),
+        })
+    }
+}
+
+/// What JSON and people call it.
+pub fn overhead_names(cause: OverheadCause) -> (&'static str, &'static str) {
+    match cause {
+        OverheadCause::Context => ("context", "CUDA context"),
+        OverheadCause::Code => ("code", "loaded code"),
+        OverheadCause::Launch => ("launch", "kernels' code and local memory"),
+        OverheadCause::Limit => ("limit", "raised limits"),
+        OverheadCause::Stream => ("stream", "streams"),
+        OverheadCause::Graph => ("graph", "instantiated graphs"),
     }
 }

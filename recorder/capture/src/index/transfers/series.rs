@@ -1,26 +1,27 @@
 //! Robust statistics of a stream of numbers, in bounded space.
 
-use gpumemtrace_capture::StackId;
+use crate::StackId;
+use serde::{Deserialize, Serialize};
 
 const KEPT: usize = 48;
 const EXTREMES: usize = 3;
 /// Fewer values say too little of what is usual.
 const FEWEST_FOR_OUTLIERS: u64 = 8;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Value {
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct TimedValue {
     pub value: u64,
     pub time: u64,
     pub stack: StackId,
 }
 
 /// An even sample of the values, and the largest few.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Series {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Series {
     pub count: u64,
     kept: Vec<u64>,
     /// Largest first.
-    extremes: [Value; EXTREMES],
+    extremes: [TimedValue; EXTREMES],
 }
 
 impl Series {
@@ -39,7 +40,7 @@ impl Series {
             }
         }
         if value > self.extremes[EXTREMES - 1].value {
-            self.extremes[EXTREMES - 1] = Value { value, time, stack };
+            self.extremes[EXTREMES - 1] = TimedValue { value, time, stack };
             self.extremes.sort_by_key(|extreme| std::cmp::Reverse(extreme.value));
         }
     }
@@ -57,7 +58,7 @@ impl Series {
 
     /// The largest values that are three times the median, six robust standard deviations above
     /// it, and at least `margin` above it.
-    pub fn outliers(&self, margin: u64) -> impl Iterator<Item = Value> {
+    pub fn outliers(&self, margin: u64) -> impl Iterator<Item = TimedValue> {
         let usual = self.median();
         let deviation = median(self.kept.iter().map(|value| value.abs_diff(usual)).collect());
         let excess = usual.saturating_mul(2).max(deviation.saturating_mul(9)).max(margin);

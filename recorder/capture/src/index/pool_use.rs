@@ -1,7 +1,7 @@
 //! How our pool did, by its own counters.
 
-use gpumemtrace_capture::{Event, MemoryKind, Op};
-use serde::Serialize;
+use crate::{Event, MemoryKind, Op};
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// For one kind of memory on one device.
@@ -19,23 +19,35 @@ pub struct PoolUse {
     pub peak_held_bytes: u64,
 }
 
-#[derive(Clone, Debug, Default)]
-pub(crate) struct PoolUses(pub BTreeMap<(u8, MemoryKind), PoolUse>);
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PoolUses(BTreeMap<(u8, MemoryKind), Event>);
 
 impl PoolUses {
     pub fn event(&mut self, event: &Event) {
+        if let Op::PoolSample { kind, .. } = event.op {
+            self.0.insert((event.device, kind), *event);
+        }
+    }
+
+    pub fn latest(&self) -> impl Iterator<Item = PoolUse> {
+        self.0.values().filter_map(PoolUse::of)
+    }
+}
+
+impl PoolUse {
+    fn of(sample: &Event) -> Option<Self> {
         let Op::PoolSample { kind, allocations, frees, misses, driver_calls, held, peak_held } =
-            event.op
+            sample.op
         else {
-            return;
+            return None;
         };
         let memory = match kind {
             MemoryKind::Pinned => "pinned",
             MemoryKind::Managed => "managed",
             _ => "device",
         };
-        let latest = PoolUse {
-            device: event.device,
+        Some(Self {
+            device: sample.device,
             memory,
             allocations,
             hits: allocations.saturating_sub(misses),
@@ -43,7 +55,6 @@ impl PoolUses {
             driver_calls_avoided: allocations.wrapping_add(frees).wrapping_sub(driver_calls) as i64,
             held_bytes: held,
             peak_held_bytes: peak_held,
-        };
-        self.0.insert((event.device, kind), latest);
+        })
     }
 }

@@ -8,31 +8,25 @@ pub mod route;
 pub mod series;
 pub mod tally;
 
+use super::keep_largest;
+use crate::ledger::{Block, Fate, Ledger, Observer};
+use crate::{Event, MemoryKind, Op};
 use allocations::{AllocationLog, is_costly};
 use copies::CopyLog;
-use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
-use gpumemtrace_capture::{Event, MemoryKind, Op};
 use managed::ManagedLog;
+use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
-pub(crate) struct TransferLog {
-    pub(crate) copies: CopyLog,
-    pub(crate) allocations: AllocationLog,
-    pub(crate) managed: ManagedLog,
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct TransferLog {
+    pub copies: CopyLog,
+    pub allocations: AllocationLog,
+    pub managed: ManagedLog,
     /// The machine's memory, or the cgroup's limit if that is less. 0 if unknown.
-    pub(crate) host_bytes: u64,
+    pub host_bytes: u64,
 }
 
 impl TransferLog {
-    pub fn new(span: Range<u64>) -> Self {
-        Self {
-            copies: CopyLog::new(span),
-            allocations: AllocationLog::default(),
-            managed: ManagedLog::default(),
-            host_bytes: 0,
-        }
-    }
-
     #[inline]
     pub fn event(&mut self, event: &Event, ledger: &Ledger) {
         match event.op {
@@ -56,10 +50,20 @@ impl TransferLog {
         }
     }
 
-    pub fn finish(mut self) -> Self {
+    /// `times` is the stretch that the timeline of copies is to cover.
+    pub(super) fn finish(&mut self, times: Range<u64>) {
         self.copies.close();
+        self.copies.timeline = self.copies.timeline.over(times);
         self.managed.finish(self.copies.launches);
-        self
+    }
+
+    pub(super) fn shrink(&mut self, most: usize) {
+        let most = most / 16;
+        keep_largest(&mut self.copies.tallies, most, |tally| tally.traffic.host_time);
+        keep_largest(&mut self.copies.classes, most, |class| class.bytes);
+        keep_largest(&mut self.copies.streams, most, |traffic| traffic.bytes);
+        keep_largest(&mut self.allocations.stacks, most, |turnover| turnover.allocation_time);
+        self.managed.shrink(most);
     }
 }
 
