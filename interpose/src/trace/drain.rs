@@ -21,6 +21,8 @@ const IN_FILE_RING_DELAY: Duration = Duration::from_secs(10);
 const LOCAL_RING_DELAY: Duration = Duration::from_millis(750);
 /// A free can wait for the GPU for any time, and must not hold up other threads' events.
 const PATIENCE_WITH_PENDING: Duration = Duration::from_millis(10);
+/// Only a flood of events leaves so much to summarise, and the reader can do the rest.
+const SUMMARISING_AT_EXIT: Duration = Duration::from_millis(750);
 
 const READ_AHEAD: u64 = 12;
 
@@ -65,7 +67,9 @@ pub fn run(trace: &Trace, file: TraceFile) {
         let waiting = ring.head() - drain.sealed;
         let due = waiting >= chunk_slots(&ring) || (waiting > 0 && last_seal.elapsed() >= delay);
         if !drain.write() || !due {
-            park_timeout(IDLE);
+            if !drain.writer.summariser().take_in_one() {
+                park_timeout(IDLE);
+            }
         } else if drain.read_chunk(ring.head(), false) {
             drain.seal();
             last_seal = Instant::now();
@@ -139,6 +143,7 @@ impl Drain {
             self.seal();
         }
         if self.ring.tail() >= end {
+            self.writer.seal_summary(Instant::now() + SUMMARISING_AT_EXIT);
             self.writer.seal_end(Some(ending), self.ring.lost().load(Relaxed));
             if self.write() {
                 self.writer.into_store().drop_ring();

@@ -231,7 +231,7 @@ impl MemoryKind {
 }
 
 /// Which way a copy goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Direction {
     HostToDevice,
     DeviceToHost,
@@ -255,7 +255,7 @@ impl Direction {
 }
 
 /// The kind of memory at the host's end of a copy.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum HostMemory {
     Pageable,
     Pinned,

@@ -8,7 +8,7 @@ pub enum Unseen {
     UnreadableTraces(u64),
     InsidePool(OpaquePool),
     LostEvents(u64),
-    /// The size cap dropped this many of the first events.
+    /// The size cap dropped this many of the first events, and the trace has no summary of them.
     DroppedEvents(u64),
     DamagedFile,
 }
@@ -20,7 +20,7 @@ impl Unseen {
         if let lost @ 1.. = model.ledger().totals().lost_events {
             unseen.push(Self::LostEvents(lost));
         }
-        if let dropped @ 1.. = model.trace().positions().start {
+        if let dropped @ 1.. = model.index.start {
             unseen.push(Self::DroppedEvents(dropped));
         }
         if !model.trace().damage().is_empty() {

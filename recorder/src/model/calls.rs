@@ -27,32 +27,3 @@ impl Model {
         self.index.calls.tallies.values().filter(is_wanted).copied().collect()
     }
 }
-
-impl Tallied {
-    /// The name in JSON.
-    pub fn key(self) -> &'static str {
-        match self {
-            Self::Overhead(cause) => super::overhead_names(cause).0,
-            Self::Prefetch { .. } => "prefetch",
-            Self::Advice { .. } => "advice",
-        }
-    }
-}
-
-impl std::fmt::Display for Tallied {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let place =
-            |target| if target < 0 { "the host".to_owned() } else { format!("GPU {target}") };
-        formatter.pad(&match *self {
-            Self::Overhead(cause) => super::overhead_names(cause).1.to_owned(),
-            Self::Prefetch { target } => format!("prefetch to {}", place(target)),
-            Self::Advice { advice: 1, .. } => "advise read-mostly".to_owned(),
-            Self::Advice { advice: 2, .. } => "withdraw read-mostly".to_owned(),
-            Self::Advice { advice: 3, target } => format!("prefer {}", place(target)),
-            Self::Advice { advice: 4, .. } => "withdraw preferred location".to_owned(),
-            Self::Advice { advice: 5, target } => format!("advise access by {}", place(target)),
-            Self::Advice { advice: 6, target } => format!("withdraw access by {}", place(target)),
-            Self::Advice { advice, .. } => format!("advice {advice}"),
-        })
-    }
-}

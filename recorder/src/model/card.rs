@@ -2,6 +2,7 @@
 
 use super::site::by_stack;
 use super::{Model, Owner, Segment, State};
+pub use crate::index::calls::overhead_names;
 use crate::index::gauges::DeviceGauge;
 use crate::total;
 use gpumemtrace_capture::ledger::Block;
@@ -215,18 +216,6 @@ impl Card {
         };
         shares.extend(self.remainder().map(|bytes| share("remainder", label, bytes.max(0) as u64)));
         shares
-    }
-}
-
-/// What JSON and people call it.
-pub fn overhead_names(cause: OverheadCause) -> (&'static str, &'static str) {
-    match cause {
-        OverheadCause::Context => ("context", "CUDA context"),
-        OverheadCause::Code => ("code", "loaded code"),
-        OverheadCause::Launch => ("launch", "kernels' code and local memory"),
-        OverheadCause::Limit => ("limit", "raised limits"),
-        OverheadCause::Stream => ("stream", "streams"),
-        OverheadCause::Graph => ("graph", "instantiated graphs"),
     }
 }
 

@@ -46,10 +46,26 @@ pub struct Tenant {
 impl Job {
     /// Reads traces, folders of them and snapshots. A file that the user named must be readable.
     pub fn open(paths: &[PathBuf], progress: &Progress) -> Result<Self, Error> {
+        Self::reopen(paths, &[], progress)
+    }
+
+    /// The same, going on from where `earlier` models of running processes had come.
+    pub fn reopen(
+        paths: &[PathBuf],
+        earlier: &[Model],
+        progress: &Progress,
+    ) -> Result<Self, Error> {
         let files = input::find(paths)?;
+        let earlier: BTreeMap<&Path, &Model> =
+            earlier.iter().map(|it| (it.trace.path(), it)).collect();
         let read = |path: &Path| {
             let trace = input::open(path)?;
-            let model = Model::build_within(trace, BUDGET_BYTES / files.len(), progress);
+            let model = Model::build_within(
+                trace,
+                earlier.get(path).copied(),
+                BUDGET_BYTES / files.len(),
+                progress,
+            );
             model.ok_or_else(|| Problem::Refused("cancelled".to_owned()).at(path))
         };
         let (mut processes, mut unreadable) = (Vec::new(), Vec::new());

@@ -10,6 +10,11 @@ use gpumemtrace_capture::ledger::{Block, Observer};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
+const TIMELINE_COLUMNS: usize = 1024;
+const TIMELINE_BYTES: usize = 64 << 20;
+/// Of a longer trace, the whole timeline comes from its summary, in a few hundred stretches.
+const MOST_REPLAYED: u64 = 1 << 19;
+
 /// How to split the memory in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grouping {
@@ -32,6 +37,28 @@ pub struct Layer {
 }
 
 impl Model {
+    pub(super) fn whole_timeline(&self) -> Timeline {
+        let (positions, times) =
+            (self.trace.positions(), self.trace.start_time()..self.trace.end_time());
+        let span = match times.is_empty() {
+            true => Span::Events(positions.clone()),
+            false => Span::Time(times.start..times.end.saturating_add(1)),
+        };
+        match span {
+            Span::Time(times) if positions.end - positions.start > MOST_REPLAYED => {
+                Timeline::of_overview(
+                    &self.index.overview,
+                    self.index.slots,
+                    times,
+                    TIMELINE_COLUMNS,
+                )
+            }
+            _ => self
+                .timeline_of(span, TIMELINE_COLUMNS, None, &Progress::default())
+                .expect("nobody can cancel this"),
+        }
+    }
+
     /// A timeline of any span and of one device or all, by replay. `None` if cancelled.
     pub fn timeline_of(
         &self,
@@ -45,7 +72,8 @@ impl Model {
             Span::Time(Range { start, .. }) => Moment::Time(start - 1),
             Span::Events(Range { start, .. }) => Moment::Position(start),
         });
-        let mut builder = TimelineBuilder::new(self.index.slots, span, columns, device, usize::MAX);
+        let mut builder =
+            TimelineBuilder::new(self.index.slots, span, columns, device, TIMELINE_BYTES);
         cursor.ledger().blocks().for_each(|block| builder.born(block));
         builder.begin(&cursor);
         let mut meter = progress.meter();

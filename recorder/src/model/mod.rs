@@ -76,7 +76,7 @@ use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-/// What all the models of a job may keep for seeking and for their timelines.
+/// What all the models of a job may keep for seeking.
 const BUDGET_BYTES: usize = 256 << 20;
 
 /// One process, read to its end.
@@ -95,13 +95,18 @@ pub struct Model {
 impl Model {
     /// Reads the trace once. `None` if that was cancelled.
     pub fn build(trace: Trace, progress: &Progress) -> Option<Self> {
-        Self::build_within(trace, BUDGET_BYTES, progress)
+        Self::build_within(trace, None, BUDGET_BYTES, progress)
     }
 
-    fn build_within(trace: Trace, budget: usize, progress: &Progress) -> Option<Self> {
-        progress.expect(trace.positions().end - trace.positions().start);
+    fn build_within(
+        trace: Trace,
+        earlier: Option<&Self>,
+        budget: usize,
+        progress: &Progress,
+    ) -> Option<Self> {
+        let earlier = earlier.filter(|it| trace.continues(&it.trace)).map(|it| &it.index);
         let sites = Sites::new(Symbols::new(trace.dictionary().clone()));
-        let index = Index::build(&trace, sites.symbols(), budget, progress)?;
+        let index = Index::build(&trace, sites.symbols(), earlier, budget, progress)?;
         Some(Self {
             trace,
             sites,
@@ -188,13 +193,21 @@ impl Model {
 
     /// A cursor at `moment`, or at the nearest one that the trace has.
     pub fn cursor(&self, moment: Moment) -> Cursor<'_> {
-        self.index.checkpoints.seek(&self.trace, moment)
+        let dropped_failure = self
+            .failures()
+            .iter()
+            .map(|failure| failure.position)
+            .find(|&it| moment == Moment::Position(it) && it < self.trace.positions().start);
+        let checkpoints = &self.index.checkpoints;
+        let at_failure =
+            dropped_failure.and_then(|it| checkpoints.at_dropped_failure(&self.trace, it));
+        at_failure.unwrap_or_else(|| checkpoints.seek(&self.trace, moment))
     }
 
     /// The whole run, or what the size cap has left of it: before that there is only
     /// [`Ledger::coarse_timeline`]. Its span is in events if the trace has no times.
     pub fn timeline(&self) -> &Timeline {
-        &self.index.timeline
+        self.derived(0, || self.whole_timeline())
     }
 
     pub fn phases(&self) -> &Phases {
@@ -291,7 +304,7 @@ impl Model {
 
     /// As of the pool's last sample. Empty if the pool was off, or served nothing.
     pub fn pool_use(&self) -> Vec<PoolUse> {
-        self.index.end.gauges.pools.0.values().filter(|it| it.allocations > 0).copied().collect()
+        self.index.end.gauges.pools.latest().filter(|it| it.allocations > 0).collect()
     }
 
     pub(crate) fn most_held(&self, device: u8) -> u64 {

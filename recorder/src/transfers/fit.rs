@@ -3,7 +3,7 @@
 use super::calibration::Calibration;
 use crate::index::transfers::copies::CopyLog;
 use crate::index::transfers::route::{Route, SMALL};
-use crate::index::transfers::tally::SizeClass;
+use crate::index::transfers::tally::CopySizeClass;
 use gpumemtrace_capture::{Direction, HostMemory};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -87,7 +87,7 @@ impl Fit {
 
     /// Each figure is a weighted median over the size classes' medians, so waits and hiccups that
     /// touch less than half of the copies do not move it.
-    fn from_classes(route: Route, classes: &[&SizeClass]) -> Self {
+    fn from_classes(route: Route, classes: &[&CopySizeClass]) -> Self {
         let measured = |value| Figure { value, source: Source::Trace };
         let small = classes.iter().filter(|class| class.mean_size() <= LATENCY_BYTES);
         let latency =
@@ -106,7 +106,7 @@ impl Fit {
 }
 
 /// Takes a value and a weight for each class.
-fn weighted_median<'a>(points: impl Iterator<Item = (u64, u64, &'a SizeClass)>) -> Option<u64> {
+fn weighted_median<'a>(points: impl Iterator<Item = (u64, u64, &'a CopySizeClass)>) -> Option<u64> {
     let mut points: Vec<_> = points.collect();
     points.sort_unstable_by_key(|&(value, ..)| value);
     let samples: u64 = points.iter().map(|(.., class)| class.times.count).sum();
@@ -128,7 +128,7 @@ pub(super) struct Fits {
 
 impl Fits {
     pub fn new(log: &CopyLog, card: &str) -> Self {
-        let mut routes: BTreeMap<Route, Vec<&SizeClass>> = BTreeMap::new();
+        let mut routes: BTreeMap<Route, Vec<&CopySizeClass>> = BTreeMap::new();
         for ((route, _), class) in &log.classes {
             routes.entry(*route).or_default().push(class);
         }

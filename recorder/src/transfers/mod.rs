@@ -18,7 +18,7 @@ pub use rhythm::{Outlier, OutlierKind, StepCopy, StepPattern};
 
 use crate::model::{Job, Model, Origin};
 use fit::Fits;
-use gpumemtrace_capture::StackId;
+use gpumemtrace_capture::{Dictionary, StackId};
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -121,9 +121,8 @@ fn card_name(model: &Model) -> &str {
     used.or(devices.values().next()).map_or("", |device| &device.name)
 }
 
-impl Request {
-    /// Whether `GPUMEMTRACE_MANAGED=prefetch` made it, ahead of a launch.
-    pub fn is_ours(&self, model: &Model) -> bool {
-        model.trace().dictionary().api(self.api).is_some_and(|name| name.starts_with("cuLaunch"))
+impl AsRef<Dictionary> for Model {
+    fn as_ref(&self) -> &Dictionary {
+        self.trace().dictionary()
     }
 }

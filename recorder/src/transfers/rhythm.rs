@@ -3,8 +3,8 @@
 use super::lines::Line;
 use crate::index::transfers::copies::CopyLog;
 use crate::index::transfers::route::Route;
-use crate::index::transfers::series::{Series, Value};
-use crate::index::transfers::tally::Tally;
+use crate::index::transfers::series::{Series, TimedValue};
+use crate::index::transfers::tally::CopyTally;
 use crate::model::Steps;
 use crate::words::duration;
 use gpumemtrace_capture::{Bytes, StackId};
@@ -78,20 +78,20 @@ impl fmt::Display for Outlier {
 
 /// The stack whose runs of copies mark the steps: the one that keeps time with the program's main
 /// loop, or if allocations show none, the rarest of those that go on through most of the copying.
-pub(super) fn marker<'a>(log: &'a CopyLog, main_loop: Option<&Steps>) -> Option<&'a Tally> {
-    let span = |tally: &Tally| tally.last_time.saturating_sub(tally.first_time);
+pub(super) fn marker<'a>(log: &'a CopyLog, main_loop: Option<&Steps>) -> Option<&'a CopyTally> {
+    let span = |tally: &CopyTally| tally.last_time.saturating_sub(tally.first_time);
     let repeating = || log.tallies.values().filter(|tally| tally.patterns.runs >= FEWEST_STEPS);
     let Some(main_loop) = main_loop else {
         let longest = repeating().map(span).max().filter(|_| log.launches > 0)?;
         let lasting = repeating().filter(|tally| span(tally) >= longest / 4 * 3);
         return lasting.min_by_key(|tally| (tally.patterns.runs, tally.first_time));
     };
-    let distance = |tally: &Tally| tally.patterns.runs.abs_diff(main_loop.count);
+    let distance = |tally: &CopyTally| tally.patterns.runs.abs_diff(main_loop.count);
     let near = repeating().filter(|tally| distance(tally) <= main_loop.count / 10 + 1);
     near.min_by_key(|tally| (distance(tally), tally.first_time))
 }
 
-pub(super) fn pattern(marker: &Tally, lines: &[Line]) -> StepPattern {
+pub(super) fn pattern(marker: &CopyTally, lines: &[Line]) -> StepPattern {
     let steps = marker.patterns.runs;
     let middle = marker.first_time.midpoint(marker.last_time);
     let in_each_step = |line: &&Line| {
@@ -109,7 +109,7 @@ pub(super) fn pattern(marker: &Tally, lines: &[Line]) -> StepPattern {
 }
 
 /// The most extreme few of each kind.
-pub(super) fn outliers(log: &CopyLog, marker: Option<&Tally>) -> Vec<Outlier> {
+pub(super) fn outliers(log: &CopyLog, marker: Option<&CopyTally>) -> Vec<Outlier> {
     // A line that loads many different buffers has no usual size.
     let steady = log.tallies.values().filter(|it| it.patterns.repeats * 2 >= it.traffic.count);
     let kinds: [(_, _, Vec<&Series>); 4] = [
@@ -123,7 +123,7 @@ pub(super) fn outliers(log: &CopyLog, marker: Option<&Tally>) -> Vec<Outlier> {
         for series in all {
             let usual = series.median();
             let outlier =
-                |Value { value, time, stack }| Outlier { kind, time, stack, value, usual };
+                |TimedValue { value, time, stack }| Outlier { kind, time, stack, value, usual };
             found.extend(series.outliers(margin).map(outlier));
         }
         found.sort_by_key(|it| (std::cmp::Reverse(it.value - it.usual), it.time));

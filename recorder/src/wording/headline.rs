@@ -114,7 +114,8 @@ fn no_failure(diagnosis: &Diagnosis, had_retries: bool, trend: MemoryTrend) -> T
     Title { severity, brief: word("failure", brief), full }
 }
 
-fn caveat(unseen: &Unseen) -> String {
+/// What could not be seen, as a sentence.
+pub fn caveat(unseen: &Unseen) -> String {
     match *unseen {
         Unseen::UnreadableTraces(count) => {
             format!("{} could not be read.", counted(count, "trace"))

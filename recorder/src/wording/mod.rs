@@ -14,6 +14,6 @@ mod steps;
 mod verdict;
 
 pub use death::Death;
-pub use headline::{Severity, Title};
+pub use headline::{Severity, Title, caveat};
 pub use notes::{notes, notices};
 pub use verdict::Verdict;

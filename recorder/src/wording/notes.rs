@@ -19,9 +19,11 @@ pub fn notes(model: &Model) -> Vec<String> {
                 "{} lost: sizes may be too high or too low, and a lost free is never called a leak.",
                 counted(lost, "event")
             )),
-            Unseen::DroppedEvents(dropped) => notes.extend(size_cap(model, dropped)),
-            Unseen::InsidePool(_) | Unseen::UnreadableTraces(_) => {}
+            Unseen::DroppedEvents(_) | Unseen::InsidePool(_) | Unseen::UnreadableTraces(_) => {}
         }
+    }
+    if let dropped @ 1.. = model.trace().positions().start {
+        notes.extend(size_cap(model, dropped));
     }
     let gaps = &model.trace().dictionary().coverage_gaps;
     if !gaps.is_empty() {
@@ -33,12 +35,14 @@ pub fn notes(model: &Model) -> Vec<String> {
 
 fn size_cap(model: &Model, dropped: u64) -> [String; 2] {
     let levels: Vec<_> = model.outline(10).into_iter().map(|it| Bytes(it).to_string()).collect();
+    let covered = match model.index.start {
+        0 => "Totals, the peak, steps, leaks and failures still cover the whole run",
+        _ => {
+            "Totals, the peak and live blocks cover the whole run; steps, leaks and failures cover what is left"
+        }
+    };
     [
-        format!(
-            "The size cap dropped the first {}. Totals, the peak and live blocks cover the whole \
-             run; steps, leaks and failures cover what is left.",
-            counted(dropped, "event")
-        ),
+        format!("The size cap dropped the first {}. {covered}.", counted(dropped, "event")),
         format!("The most in use, from the run's start to its end: {}.", levels.join(", ")),
     ]
 }

@@ -82,8 +82,13 @@ impl When {
             }
             Self::Step(step) => {
                 let starts = model.step_starts();
-                let start = step.checked_sub(1).and_then(|index| starts.get(index));
-                let known = counted(starts.len() as u64, "step");
+                let dropped = model.dropped_steps() as usize;
+                ensure!(
+                    !(1..=dropped).contains(&step),
+                    "the size cap has dropped {self} from the trace of {name}"
+                );
+                let start = step.checked_sub(dropped + 1).and_then(|index| starts.get(index));
+                let known = counted((dropped + starts.len()) as u64, "step");
                 let (position, _) =
                     start.with_context(|| format!("{name} has {known}, counted from 1"))?;
                 (Moment::Position(*position), false)

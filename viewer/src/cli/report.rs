@@ -5,6 +5,8 @@ use crate::text::wants_colour;
 use anyhow::{Context, Result, anyhow, ensure};
 use gpumemtrace_capture::{Bytes, parse_size};
 use gpumemtrace_recorder::analysis::{LeakKind, Suppressions};
+use gpumemtrace_recorder::diagnosis::Unseen;
+use gpumemtrace_recorder::wording::caveat;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -123,6 +125,19 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         job.unreadable.first().filter(|_| !arguments.fail_on.is_empty() && breaches.is_empty())
     {
         return Err(anyhow!("--fail-on cannot vouch for the whole job: {error}"));
+    }
+    let hides = |unseen: &&Unseen| match unseen {
+        Unseen::LostEvents(_) | Unseen::DamagedFile => true,
+        // The ledger keeps the peak and the live blocks of a start that is gone.
+        Unseen::DroppedEvents(_) => arguments
+            .fail_on
+            .iter()
+            .any(|it| !matches!(it, Condition::PeakAbove(_) | Condition::Leak(LeakKind::Unfreed))),
+        _ => false,
+    };
+    let is_gate = !arguments.fail_on.is_empty() && breaches.is_empty();
+    if let Some(unseen) = report.diagnosis.unseen.iter().find(hides).filter(|_| is_gate) {
+        return Err(anyhow!("--fail-on cannot vouch for the whole run. {}", caveat(unseen)));
     }
     Ok(ExitCode::from(u8::from(!breaches.is_empty())))
 }

@@ -24,7 +24,7 @@ pub(super) struct PeakTracker {
     pub current: Peak,
     settled: Peak,
     /// With the live blocks from before it, these make up the settled peak.
-    died_since: Vec<Block>,
+    pub(super) died_since: Vec<Block>,
     /// The serials of live tensors that have slept since.
     woken_since: BTreeSet<u64>,
 }

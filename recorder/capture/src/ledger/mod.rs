@@ -7,6 +7,7 @@
 
 mod apply;
 mod block;
+mod fold;
 mod history;
 mod index;
 mod nesting;

@@ -9,7 +9,6 @@ use super::{IdleHolder, Leak, NeighbourFault, OpaquePool, Unexplained};
 use crate::model::{Model, Neighbour, Origin, Tally};
 use crate::simulate::{Alteration, Price, Projection, Prospects, Sight};
 use gpumemtrace_capture::AllocatorId;
-use gpumemtrace_capture::index::holdings::HolderKey;
 use priced::{Candidate, Pricer};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
@@ -94,8 +93,9 @@ pub(super) fn for_failure(
     let leak = at.leaked.first().and_then(|site| at.leak_of(site)).filter(|it| it.object.is_none());
     let releases = Vec::from_iter(leak.map(|leak| {
         let holders: FxHashSet<_> = at.leaks.iter().flat_map(|leak| &leak.holders).collect();
-        let leaked =
-            blocks.iter().filter(|it| HolderKey::of(it).is_some_and(|key| holders.contains(&key)));
+        let leaked = blocks.iter().filter(|it| {
+            at.model.index.holdings.key_of(it).is_some_and(|key| holders.contains(&key))
+        });
         Candidate::release(Fix::StopLeak(Box::new(leak.clone())), leaked.copied())
     }));
     match evidence {

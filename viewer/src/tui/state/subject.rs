@@ -54,10 +54,15 @@ impl Source {
 
     fn open_after(&self, delay: Duration, like: Option<&Subject>) -> Task<Result<Subject, Error>> {
         let paths = self.paths.clone();
+        let earlier = like.map(|it| it.job.clone());
         let like = like.map(|it| (it.model().trace().path().to_owned(), it.device, it.by_events));
         Task::spawn(move |progress| {
             std::thread::sleep(delay);
-            let job = match Job::open(&paths, progress) {
+            let job = match Job::reopen(
+                &paths,
+                earlier.as_ref().map_or(&[], |it| &it.processes),
+                progress,
+            ) {
                 Ok(job) => Arc::new(job),
                 Err(error) => return Some(Err(error)),
             };
@@ -221,8 +226,9 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn of(model: &Model) -> Self {
-        Self { steps: model.step_starts().to_vec(), bad_frees: model.bad_frees() }
+    /// `earlier` has the steps of the last reading of the same process.
+    pub fn of(model: &Model, earlier: &[(u64, u64)]) -> Self {
+        Self { steps: model.step_starts_after(earlier), bad_frees: model.bad_frees() }
     }
 }
 
