@@ -34,9 +34,9 @@ pub struct SizeChange {
     pub now: u64,
 }
 
-/// The bytes and the number of one step's requests, by stack.
+/// The bytes and the number of one step's requests, by stack, with one of the modules that ran it.
 #[derive(Default)]
-struct Requests(FxHashMap<u64, (StackId, f64, f64)>);
+struct Requests(FxHashMap<StackId, (StackId, f64, f64)>);
 
 impl Requests {
     /// This step over `other`. `None` if most of this one's bytes are from lines that `other` lacks.
@@ -52,7 +52,7 @@ impl Requests {
     }
 
     fn changes_since(&self, other: &Self) -> Vec<SizeChange> {
-        let change = |(place, &(stack, bytes, count)): (&u64, &(StackId, f64, f64))| {
+        let change = |(place, &(stack, bytes, count)): (&StackId, &(StackId, f64, f64))| {
             let (_, their_bytes, their_count) = other.0.get(place)?;
             let (before, now) = (their_bytes / their_count, bytes / count);
             (now >= before * NOTABLE_FACTOR).then_some(SizeChange {
@@ -116,6 +116,7 @@ impl Model {
         let Some(&first) = edges.first() else { return Vec::new() };
         edges.push(position);
         let mut cursor = self.cursor(Moment::Position(first));
+        let mut largest: FxHashMap<u64, (u64, StackId)> = FxHashMap::default();
         let mut requests = |Range { end, .. }| {
             let mut step = Requests::default();
             while cursor.ledger().position() < end
@@ -124,11 +125,20 @@ impl Model {
                 let Op::Alloc { kind, flags, size, .. } = event.op else { continue };
                 let is_segment =
                     kind != MemoryKind::Tensor && flags.allocator(kind) != Default::default();
-                let counts = event.status == 0 || ledger.position() == position;
-                // A refusal has other native frames than a success.
-                let place = self.symbols().place(event.stack).filter(|_| counts && !is_segment);
-                if let Some(place) = place {
-                    let sum = step.0.entry(place).or_insert((event.stack, 0.0, 0.0));
+                let Some(place) = self.symbols().place(event.stack).filter(|_| !is_segment) else {
+                    continue;
+                };
+                // A refusal has other native frames than a success: it stands for its line's largest block.
+                let stack = if event.status == 0 {
+                    let known = largest.entry(place).or_insert((size, event.stack));
+                    *known = (size, event.stack).max(*known);
+                    Some(event.stack)
+                } else {
+                    largest.get(&place).map(|it| it.1).filter(|_| ledger.position() == position)
+                };
+                if let Some(stack) = stack {
+                    let plain = self.trace().dictionary().plain_stack(stack);
+                    let sum = step.0.entry(plain).or_insert((stack, 0.0, 0.0));
                     (sum.1, sum.2) = (sum.1 + size as f64, sum.2 + 1.0);
                 }
             }

@@ -54,14 +54,14 @@ impl fmt::Display for TensorFact<'_> {
 pub(super) fn activity(model: &Model, failure: &Failure) -> Option<String> {
     let stack = failure.event.stack;
     let Some(node) = model.operator(stack).filter(|it| it.is_autograd_node) else {
-        return work_of(model, stack);
+        return work_of(model, stack, false);
     };
     let line = model.categories_at(failure.position).forward_line(stack, failure.requested_bytes);
     Some(Place::Node(node.name.clone(), line).to_string())
 }
 
 /// A stack's operator, and its module or its line in a package.
-pub(super) fn work_of(model: &Model, stack: StackId) -> Option<String> {
+pub(super) fn work_of(model: &Model, stack: StackId, folds_layers: bool) -> Option<String> {
     let operator = model.operator(stack).map(|it| it.name.clone()).filter(|name| name != "empty");
     let frames = model.symbols().own_stack(stack);
     let own_line = model.sites().origin(stack, true).line.clone();
@@ -70,7 +70,9 @@ pub(super) fn work_of(model: &Model, stack: StackId) -> Option<String> {
     let line = line.filter(|_| model.sites().purpose(stack) != Purpose::Backward);
     let modules = model.modules_of(stack);
     let place = match (modules, line) {
-        ([_, .., innermost], _) | ([innermost], None) => Some(innermost.own_name.clone()),
+        ([_, .., innermost], _) | ([innermost], None) => {
+            Some(if folds_layers { &innermost.path.name } else { &innermost.own_name }.clone())
+        }
         _ => line.map(ToString::to_string),
     };
     match (operator, place) {

@@ -1,7 +1,7 @@
 //! A leak in words.
 
 use crate::diagnosis::{Leak, LeakKind, Outlook};
-use crate::frameworks::{self, LibraryCache, cuda_libraries};
+use crate::frameworks::{self, LibraryCache, cuda_libraries, transformers};
 use crate::model::{Model, Purpose};
 use crate::words::{counted, duration, percent};
 use gpumemtrace_capture::{AllocatorId, Bytes, DriverObject, MemoryKind};
@@ -32,7 +32,7 @@ impl Leak {
         let held =
             format!("{}{} in {}", Bytes(bytes), self.memory_clause(), counted(blocks, self.noun()));
         let (per_step, steps) = (Bytes(self.bytes_per_step), counted(self.steps, "step"));
-        let mut text = match self.kind {
+        match self.kind {
             LeakKind::Growing => {
                 format!("{subject} holds {held}, and grew by {per_step} a step for {steps}.")
             }
@@ -50,9 +50,7 @@ impl Leak {
                     share.unwrap_or_default()
                 )
             }
-        };
-        text.extend(self.library_cache().map(|cache| format!(" This is {}.", cache.what)));
-        text
+        }
     }
 
     /// What it holds and how it behaves, as sentences.
@@ -89,6 +87,13 @@ impl Leak {
             Some(library) => frameworks::named(library),
             None => {
                 let frames = self.site.frames();
+                if frames
+                    .iter()
+                    .filter_map(|it| it.file.as_deref())
+                    .any(transformers::gathers_predictions)
+                {
+                    return Some(&transformers::GATHERED_PREDICTIONS);
+                }
                 frames.iter().find_map(|it| cuda_libraries::of_workspace(it.function.as_deref()?))
             }
         };

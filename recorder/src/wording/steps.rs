@@ -20,7 +20,7 @@ impl StepSize {
             ),
         };
         if let Some(change) = self.changes.first() {
-            let place = super::anatomy::work_of(model, change.stack);
+            let place = super::anatomy::work_of(model, change.stack, true);
             let place = place.unwrap_or_else(|| model.sites().origin(change.stack, true).brief());
             text +=
                 &format!(": {place} went from {} to {}", Bytes(change.before), Bytes(change.now));

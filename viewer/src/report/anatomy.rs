@@ -3,7 +3,7 @@
 use super::parts::keepers_json;
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::Bytes;
-use gpumemtrace_recorder::model::{Anatomy, Category, Model, Origin, Place, Portion};
+use gpumemtrace_recorder::model::{Anatomy, Category, Model, Place, Portion};
 use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::words::counted;
 use serde_json::{Value, json};
@@ -22,14 +22,14 @@ pub fn is_telling(anatomy: &Anatomy) -> bool {
 }
 
 /// Up to `rows` lines, which add up to all the memory. A part names the user's line that led to it,
-/// unless that is `named`, or that of the part before. Returns the lines that were named.
-pub fn table<'a>(
+/// unless that is in `named` already. `None` stands for all the lines that run a model.
+pub fn table(
     page: &mut Page,
     model: &Model,
-    anatomy: &'a Anatomy,
+    anatomy: &Anatomy,
     rows: usize,
-    mut named: Option<&'a Origin>,
-) -> Vec<&'a Origin> {
+    mut named: Option<&mut Vec<String>>,
+) {
     let (state, others): (Vec<&Portion>, Vec<&Portion>) =
         anatomy.parts.iter().partition(|part| part.place == Place::Whole);
     let room = rows.saturating_sub(1 + usize::from(!state.is_empty()));
@@ -39,25 +39,30 @@ pub fn table<'a>(
         others.split_at(if others.len() <= room + 1 { large } else { large.min(room) });
 
     let mut lines: Vec<(u64, &str, String)> = Vec::new();
-    let mut origins = Vec::from_iter(named);
+    let mut at = |part: &Portion, text: &str| {
+        let line = part.site.origin.line.as_ref().and_then(|it| it.location()).unwrap_or_default();
+        let is_new = match &mut named {
+            _ if matches!(part.place, Place::Library(_)) => false,
+            Some(named) => {
+                !named.contains(&line) && {
+                    named.push(line.clone());
+                    true
+                }
+            }
+            None => {
+                !matches!(part.place, Place::Module(_) | Place::Node(..) | Place::Line(_, Some(_)))
+            }
+        };
+        Some(format!("at {line}")).filter(|_| is_new && !text.contains(&line))
+    };
     for part in shown {
-        let mut text = part.place.to_string();
-        let origin = &*part.site.origin;
-        let is_own_line =
-            matches!(&part.place, Place::Line(line, _) if origin.line.as_ref() == Some(line));
-        if is_own_line {
-            text =
-                if matches!(part.place, Place::Line(_, None)) { origin.to_string() } else { text };
-        } else if named != Some(origin)
-            && origin.line.is_some()
-            && !matches!(part.place, Place::Library(_))
-        {
-            text += &format!(", at {}", origin.brief());
-        }
-        if !matches!(part.place, Place::Library(_)) {
-            named = Some(origin);
-            origins.push(origin);
-        }
+        let mut text = match &part.place {
+            Place::Line(line, None) if part.site.origin.line.as_ref() == Some(line) => {
+                part.site.origin.to_string()
+            }
+            place => place.to_string(),
+        };
+        text.extend(at(part, &text).map(|at| format!(", {at}")));
         let largest = part.blocks.first().filter(|it| it.size >= anatomy.bytes() / NOTABLE_DIVISOR);
         if let Some(tensor) = largest.and_then(|block| model.looks().tensor(block)) {
             text += &format!(
@@ -69,14 +74,9 @@ pub fn table<'a>(
     }
     match state[..] {
         [] => {}
-        [only] => lines.push((
-            only.bytes,
-            only.category.label(),
-            format!("at {}", only.site.origin.brief()),
-        )),
+        [only] => lines.push((only.bytes, only.category.label(), at(only, "").unwrap_or_default())),
         _ => lines.push((sum(&state), "the model", by_category(&state, 3))),
     }
-    origins.extend(state.first().filter(|_| state.len() == 1).map(|part| &*part.site.origin));
     lines.sort_by_key(|line| std::cmp::Reverse(line.0));
     if sum(rest) >= anatomy.bytes() / (10 * ROW_DIVISOR) && !rest.is_empty() {
         lines.push((
@@ -89,17 +89,13 @@ pub fn table<'a>(
     for (bytes, category, text) in lines {
         page.paragraph(Tone::Plain, &format!("  {:>9}  {category:<width$}  ", Bytes(bytes)), text);
     }
-    for keeper in
-        anatomy.leftovers.iter().filter(|it| it.bytes >= anatomy.bytes() / NOTABLE_DIVISOR).take(2)
-    {
-        let text = format!(
-            "Of that, {} is not of this step: it is {}.",
-            Bytes(keeper.bytes),
-            kept_by(keeper)
-        );
-        page.paragraph(Tone::Plain, "  ", text);
+    let leftovers =
+        anatomy.leftovers.iter().filter(|it| it.bytes >= anatomy.bytes() / NOTABLE_DIVISOR);
+    let leftovers: Vec<_> =
+        leftovers.take(2).map(|it| format!("{} {}", Bytes(it.bytes), kept_by(it))).collect();
+    if !leftovers.is_empty() {
+        page.paragraph(Tone::Plain, "  Not of this step: ", leftovers.join("; ") + ".");
     }
-    origins
 }
 
 fn sum(parts: &[&Portion]) -> u64 {

@@ -7,7 +7,7 @@ use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::diagnosis::{
     Cause, Diagnosis, Excuse, Excused, Explanation, Leak, LeakKind,
 };
-use gpumemtrace_recorder::model::{Model, Site};
+use gpumemtrace_recorder::model::{Model, Origin, Site};
 use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::wording::{Death, Severity, Title};
 use gpumemtrace_recorder::words::{count, counted, duration};
@@ -52,10 +52,13 @@ impl Report<'_> {
             }
         }
         let Some(&(model, first, _)) = distinct.first() else { return };
-        page.section(Tone::Heading, title);
         let is_explained = model
             .fatal_failure()
             .is_some_and(|index| model.verdict(index).advice.contains(&first.advice(model)));
+        if is_explained && matches!(distinct[..], [(.., 1)]) {
+            return;
+        }
+        page.section(Tone::Heading, title);
         for (index, &(model, leak, processes)) in distinct.iter().take(MOST_LISTED).enumerate() {
             parts::counted_row(
                 page,
@@ -196,9 +199,12 @@ fn verdict(page: &mut Page, model: &Model, index: usize) {
         page.line(Tone::Plain, "");
         let failure = &model.failures()[index];
         let asker = model.sites().origin(failure.event.stack, failure.is_for_tensor());
-        let named = anatomy::table(page, model, &found.anatomy, MOST_PARTS, Some(&asker));
+        let line =
+            |origin: &Origin| origin.line.as_ref().and_then(|it| it.location()).unwrap_or_default();
+        let mut named = vec![line(&asker)];
+        anatomy::table(page, model, &found.anatomy, MOST_PARTS, Some(&mut named));
         if let Some(first) =
-            verdict.culprits.first().filter(|it| !named.contains(&&*it.site.origin))
+            verdict.culprits.first().filter(|it| !named.contains(&line(&it.site.origin)))
         {
             let Site { bytes, origin, .. } = &first.site;
             page.paragraph(

@@ -62,6 +62,8 @@ pub struct Categories<'a> {
 
 struct KnownWeights {
     sizes: BTreeSet<u64>,
+    /// Those of their storages, where a look saw them.
+    exact_sizes: BTreeSet<u64>,
     /// Some weights did not come from a checkpoint, so one that is loaded is a copy.
     has_other_weights: bool,
 }
@@ -105,7 +107,12 @@ impl Model {
             crate::total(some.map(|it| it.size))
         };
         let has_other_weights = bytes(false) >= bytes(true) / CHECKPOINT_COPIES;
-        KnownWeights { sizes: weights().map(|it| it.size).collect(), has_other_weights }
+        let exact_sizes = weights().filter_map(|it| Some(self.looks().tensor(it)?.bytes)).collect();
+        KnownWeights {
+            sizes: weights().map(|it| it.size).collect(),
+            exact_sizes,
+            has_other_weights,
+        }
     }
 
     /// The category of a stack's largest block around the peak.
@@ -164,6 +171,10 @@ impl Categories<'_> {
             // While FSDP has them gathered, they are the modules' parameters.
             _ if matches!(buffer, Some(BufferUse::Gathered(_))) => Category::Temporaries,
             Some(TensorRole::Parameter | TensorRole::Buffer) => Category::Weights,
+            // Under accumulation, a later batch's gradients are added to the first and freed.
+            Some(TensorRole::Gradient) if self.lifetime(block) == Some(Lifetime::WithinPass) => {
+                Category::Temporaries
+            }
             Some(TensorRole::Gradient) => Category::Gradients,
             Some(TensorRole::OptimizerState) => Category::Optimizer,
             Some(TensorRole::AttentionCache) => Category::AttentionCache,
@@ -183,6 +194,17 @@ impl Categories<'_> {
                 category => category,
             },
         }
+    }
+
+    /// The part of a block of the model's state that the allocator added to a large request.
+    pub(super) fn unsplit_bytes(&self, block: &Block) -> u64 {
+        let least =
+            block.size.saturating_sub(torch::UNSPLIT_REMAINDER).max(torch::UNSPLIT_REMAINDER);
+        let like_a_weight = || self.weights.exact_sizes.range(..=block.size).next_back().copied();
+        let exact = self.model.looks().tensor(block).map(|it| it.bytes).or_else(like_a_weight);
+        exact
+            .filter(|bytes| (least..block.size).contains(bytes))
+            .map_or(0, |bytes| block.size - bytes)
     }
 
     fn by_behaviour(&self, stack: StackId, block: Option<&Block>) -> Category {

@@ -113,11 +113,15 @@ impl Model {
             groups.entry((kind, place)).or_default().push((category, *block));
         }
         self.open_up_largest_line(&mut groups);
+        let unsplit = |category, block: &Block| {
+            if is_state(category) { categories.unsplit_bytes(block) } else { 0 }
+        };
         let portion = |((_, place), members): ((Category, Place), Vec<(Category, Block)>)| {
             let category =
                 ranked(members.iter().map(|(category, block)| (*category, block.size)))[0].0;
             let blocks: Vec<Block> = members.into_iter().map(|member| member.1).collect();
-            let bytes = crate::total(blocks.iter().map(|block| block.size));
+            let bytes =
+                crate::total(blocks.iter().map(|block| block.size - unsplit(category, block)));
             Portion {
                 category,
                 place,
@@ -135,11 +139,13 @@ impl Model {
                     && self.sites.purpose(it.site.stack) == super::Purpose::Forward)
         });
         let operator = |block: &Block| Some((self.operator(block.stack)?.name.clone(), block.size));
+        let split = |&(category, block): &(Category, &Block)| {
+            let spare = unsplit(category, block);
+            [(category, block.size - spare), (Category::Other, spare)]
+        };
         let empty = Category::ALL.map(|category| (category, 0));
         Anatomy {
-            categories: ranked(sorted.iter().map(|it| (it.0, it.1.size)).chain(empty))
-                .into_iter()
-                .collect(),
+            categories: ranked(sorted.iter().flat_map(split).chain(empty)).into_iter().collect(),
             modules: ranked(in_model.map(|part| (part.place.clone(), part.bytes))),
             operators: ranked(blocks.iter().filter(|it| it.is_tensor()).filter_map(operator)),
             largest: blocks

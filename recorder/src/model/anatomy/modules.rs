@@ -2,6 +2,7 @@
 
 use crate::model::Model;
 use crate::model::looks::ModuleName;
+use crate::symbols::model_line;
 use crate::total;
 use gpumemtrace_capture::{ModuleCall, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -118,7 +119,10 @@ pub(super) fn assign(model: &Model, stacks: &[(StackId, u64)]) -> FxHashMap<Stac
         let first = &model.modules_of(group[0].0)[depth];
         let name = if instances == 1 { &first.own_name } else { &first.path.name };
         let path = ModulePath { name: name.clone(), class: first.path.class.clone() };
-        let share = ModuleShare { path, instances, is_own_code: is_split };
+        let line = |it: &(StackId, u64)| model_line(&model.symbols().python_stack(it.0)).cloned();
+        let is_long_leaf =
+            largest == 0 && own > whole / 2 && group.iter().any(|it| line(it) != line(&group[0]));
+        let share = ModuleShare { path, instances, is_own_code: is_split || is_long_leaf };
         let here = group.iter().filter(|it| !is_split || at(it.0, depth + 1).is_none());
         shares.extend(here.map(|it| (it.0, share.clone())));
     }
