@@ -7,6 +7,7 @@ mod common;
 mod first_screen;
 mod jobs;
 mod leaks;
+mod moments;
 mod neighbours;
 mod real;
 mod support;

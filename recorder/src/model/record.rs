@@ -118,13 +118,13 @@ impl Record {
 
 /// Sums the blocks that an event ends, and watches for one of them.
 #[derive(Default)]
-struct Ended {
+struct EndedBlocks {
     last: Option<(MemoryKind, StackId)>,
     bytes: u64,
     watched: Option<u64>,
 }
 
-impl Observer for Ended {
+impl Observer for EndedBlocks {
     fn died(&mut self, block: &Block, _: Fate) {
         self.last = Some((block.kind, block.stack));
         self.bytes = self.bytes.saturating_add(block.size);
@@ -135,11 +135,11 @@ impl Observer for Ended {
 impl Cursor<'_> {
     /// Moves past the next event.
     pub fn next_record(&mut self) -> Option<Record> {
-        self.record(&mut Ended::default())
+        self.record(&mut EndedBlocks::default())
     }
 
     #[inline]
-    fn record(&mut self, ended: &mut Ended) -> Option<Record> {
+    fn record(&mut self, ended: &mut EndedBlocks) -> Option<Record> {
         let (&event, ledger) = self.step(ended)?;
         let bytes = match event.op {
             Op::Alloc { size, .. }
@@ -193,7 +193,7 @@ impl Model {
         }
         let (mut cursor, mut meter) = (self.cursor(Moment::Position(position)), progress.meter());
         loop {
-            let mut ended = Ended { watched: Some(serial), ..Ended::default() };
+            let mut ended = EndedBlocks { watched: Some(serial), ..EndedBlocks::default() };
             match cursor.record(&mut ended) {
                 Some(_) if ended.watched.is_some() => meter.tick()?,
                 found => return Some(found),

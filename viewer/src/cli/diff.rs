@@ -1,9 +1,10 @@
 //! `gpumemtrace diff`.
 
 use super::moment::When;
-use crate::report::difference::{Difference, Holdings};
+use crate::report::difference::{Difference, DifferenceSide};
 use crate::text::wants_colour;
 use anyhow::{Result, anyhow};
+use gpumemtrace_capture::{Bytes, parse_size};
 use gpumemtrace_recorder::model::{Job, Model, Moment};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -11,11 +12,12 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
-A moment is peak, oom, start, end, step:N, event:N, or a time such as 90s.
+A moment is peak, oom, start, end, step:N, event:N, mark:NAME, phase:NAME, or a time such as 90s.
 
 Examples:
   gpumemtrace diff before.gmt after.gmt          two runs, each at its peak
-  gpumemtrace diff run.gmt@step:10 @step:200     two moments of one run";
+  gpumemtrace diff run.gmt@step:10 @step:200     two moments of one run
+  gpumemtrace diff main.gmt branch.gmt --fail-on 'peak>+5%'";
 
 /// Compare the memory in use, by call site, between two runs or two moments
 #[derive(clap::Args)]
@@ -31,6 +33,45 @@ pub struct Arguments {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Exit with 1 if B has more in use than A by this much: 'peak>+500M' or 'peak>+5%'
+    #[arg(long, value_name = "CONDITION", value_delimiter = ',', value_parser = allowed_rise)]
+    fail_on: Vec<AllowedRise>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum AllowedRise {
+    Bytes(u64),
+    Percent(f64),
+}
+
+/// `peak>20G` is a level for `report`, so here a size needs its plus sign.
+fn allowed_rise(text: &str) -> Result<AllowedRise, &'static str> {
+    let text = text.to_ascii_lowercase().replace(' ', "");
+    let rise = text.trim_start_matches("peak").trim_start_matches('>');
+    let found = match rise.strip_suffix('%') {
+        Some(percent) => percent
+            .parse()
+            .ok()
+            .filter(|it: &f64| *it >= 0.0 && it.is_finite())
+            .map(AllowedRise::Percent),
+        None => rise.strip_prefix('+').and_then(parse_size).map(AllowedRise::Bytes),
+    };
+    found.ok_or("write the rise as 'peak>+500M' or 'peak>+5%', in quotes for the shell")
+}
+
+impl AllowedRise {
+    fn breach(self, [before, after]: [u64; 2]) -> Option<String> {
+        let rise = after.saturating_sub(before);
+        let (is_over, limit) = match self {
+            Self::Bytes(limit) => (rise > limit, Bytes(limit).to_string()),
+            Self::Percent(limit) => {
+                (rise as f64 * 100.0 > before as f64 * limit, format!("{limit}%"))
+            }
+        };
+        is_over.then(|| {
+            format!("{} rose by {}, which is more than {limit}", Bytes(before), Bytes(rise))
+        })
+    }
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -42,21 +83,31 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let name = |path: Option<&Path>, when| {
         format!("{} at {when}", path.map_or("the latest run".into(), Path::to_string_lossy))
     };
-    let before = Holdings::new(name(path_a, when_a), moments(&job_a, when_a)?);
+    let before = DifferenceSide::new(name(path_a, when_a), moments(&job_a, when_a)?);
     let after = moments(other.as_ref().unwrap_or(&job_a), when_b)?;
-    let after = Holdings::new(name(path_b.or(path_a), when_b), after);
+    let after = DifferenceSide::new(name(path_b.or(path_a), when_b), after);
     let found = Difference::new([before, after], other.is_some());
     super::print(match arguments.json {
         true => format!("{:#}\n", found.json()),
         false => found.text(wants_colour(&std::io::stdout())),
     })?;
-    Ok(ExitCode::SUCCESS)
+    let breaches: Vec<_> =
+        arguments.fail_on.iter().filter_map(|it| it.breach(found.bytes())).collect();
+    breaches.iter().for_each(|breach| super::warn(&format!("--fail-on: {breach}")));
+    let mut unreadable = [&job_a].into_iter().chain(&other).flat_map(|job| &job.unreadable);
+    match unreadable.next().filter(|_| !arguments.fail_on.is_empty() && breaches.is_empty()) {
+        Some(error) => Err(anyhow!("--fail-on cannot vouch for the whole job: {error}")),
+        None => Ok(ExitCode::from(u8::from(!breaches.is_empty()))),
+    }
 }
 
-/// A file's own name can have an `@` in it.
+/// A file's own name, and a mark's, can have an `@` in it.
 fn split(word: &Path, usual: When) -> Result<(Option<&Path>, When)> {
     let bytes = word.as_os_str().as_bytes();
-    let Some(at) = bytes.iter().rposition(|&byte| byte == b'@').filter(|_| !word.exists()) else {
+    let mut signs = (0..bytes.len()).filter(|&at| bytes[at] == b'@');
+    let follows_path = |&at: &usize| at == 0 || Path::new(OsStr::from_bytes(&bytes[..at])).exists();
+    let sign = signs.clone().rfind(follows_path).or(signs.next_back());
+    let Some(at) = sign.filter(|_| !word.exists()) else {
         return Ok((Some(word), usual));
     };
     let when = String::from_utf8_lossy(&bytes[at + 1..]).parse().map_err(|choices| {

@@ -20,7 +20,7 @@ const MOST_WITH_KEEPER: usize = 3;
 const MOST_PARTS: usize = 8;
 
 /// One side of a difference: what some processes held, each at a moment of its own.
-pub struct Holdings<'a> {
+pub struct DifferenceSide<'a> {
     name: String,
     sites: Vec<Site>,
     keepers: Vec<SiteKeepers<'a>>,
@@ -28,7 +28,7 @@ pub struct Holdings<'a> {
     processes: Vec<(&'a Model, u64, Anatomy)>,
 }
 
-impl<'a> Holdings<'a> {
+impl<'a> DifferenceSide<'a> {
     pub fn new(name: String, moments: Vec<(&'a Model, Moment)>) -> Self {
         let (mut sites, mut keepers, mut processes) = (Vec::new(), Vec::new(), Vec::new());
         for (model, moment) in moments {
@@ -61,7 +61,7 @@ impl<'a> Holdings<'a> {
 }
 
 pub struct Difference<'a> {
-    sides: [Holdings<'a>; 2],
+    sides: [DifferenceSide<'a>; 2],
     changes: Vec<Change>,
     /// By category and module: the bytes before and after. The largest change comes first.
     parts: Vec<((Category, String), [u64; 2])>,
@@ -69,7 +69,7 @@ pub struct Difference<'a> {
 
 impl<'a> Difference<'a> {
     /// Between two runs, an edit may have moved the lines.
-    pub fn new(sides: [Holdings<'a>; 2], is_of_two_runs: bool) -> Self {
+    pub fn new(sides: [DifferenceSide<'a>; 2], is_of_two_runs: bool) -> Self {
         let changes = difference(sides[0].sites.clone(), sides[1].sites.clone());
         let changes = if is_of_two_runs { follow_edits(changes) } else { changes };
         let mut parts: BTreeMap<_, [u64; 2]> = BTreeMap::new();
@@ -97,6 +97,11 @@ impl<'a> Difference<'a> {
         let mut parts: Vec<_> = parts.into_iter().filter(|(_, [a, b])| a != b).collect();
         parts.sort_by_key(|(_, [before, after])| Reverse(before.abs_diff(*after)));
         Self { sides, changes, parts }
+    }
+
+    /// What is in use on either side.
+    pub fn bytes(&self) -> [u64; 2] {
+        self.sides.each_ref().map(DifferenceSide::bytes)
     }
 
     /// What keeps a site afterwards, or kept it before if it is gone.
@@ -155,7 +160,7 @@ impl<'a> Difference<'a> {
     }
 
     pub fn json(&self) -> Value {
-        let side = |side: &Holdings| {
+        let side = |side: &DifferenceSide| {
             let anatomy = side.processes.first().map(|(model, _, it)| anatomy::json(model, it));
             json!({ "name": side.name, "bytes": side.bytes(), "anatomy": anatomy })
         };

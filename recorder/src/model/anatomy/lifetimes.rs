@@ -48,12 +48,12 @@ pub(super) struct Lifetimes {
 }
 
 #[derive(Default)]
-struct Changes {
+struct TensorChanges {
     born: Vec<Block>,
     died: Vec<Block>,
 }
 
-impl Observer for Changes {
+impl Observer for TensorChanges {
     fn born(&mut self, block: &Block) {
         self.born.extend(block.is_tensor().then_some(block));
     }
@@ -74,7 +74,7 @@ impl Lifetimes {
     pub fn around(model: &Model, moment: u64) -> &Self {
         model.derived(moment as usize, || {
             let mut cursor = model.cursor(Moment::Position(moment.saturating_sub(REACH)));
-            let (mut found, mut changes) = (Self::default(), Changes::default());
+            let (mut found, mut changes) = (Self::default(), TensorChanges::default());
             cursor
                 .ledger()
                 .blocks()
