@@ -14,6 +14,8 @@ const MOST_OPERATORS: usize = 5;
 const ROW_DIVISOR: u64 = 50;
 /// The same for a tensor's shape, and for a keeper.
 const NOTABLE_DIVISOR: u64 = 12;
+/// The same for the keeper of the attention cache, which is seldom a mistake.
+const CACHE_DIVISOR: u64 = 4;
 
 /// Whether it says more than the sites do.
 pub fn is_telling(anatomy: &Anatomy) -> bool {
@@ -93,6 +95,11 @@ pub fn table(
         anatomy.leftovers.iter().filter(|it| it.bytes >= anatomy.bytes() / NOTABLE_DIVISOR);
     let leftovers: Vec<_> =
         leftovers.take(2).map(|it| format!("{} {}", Bytes(it.bytes), kept_by(it))).collect();
+    if let Some(keeper) =
+        anatomy.cache_keeper.as_ref().filter(|it| it.bytes >= anatomy.bytes() / CACHE_DIVISOR)
+    {
+        page.paragraph(Tone::Plain, "  ", format!("The attention cache is {}.", kept_by(keeper)));
+    }
     if !leftovers.is_empty() {
         page.paragraph(Tone::Plain, "  Not of this step: ", leftovers.join("; ") + ".");
     }

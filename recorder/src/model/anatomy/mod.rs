@@ -38,6 +38,8 @@ pub struct Anatomy {
     pub largest: Vec<Block>,
     /// What keeps tensors that are neither the model's state nor this step's work.
     pub leftovers: Vec<Keeper>,
+    /// What keeps most of the attention cache.
+    pub cache_keeper: Option<Keeper>,
 }
 
 /// The blocks of one category from one place. A place's activations and temporaries count as one.
@@ -143,6 +145,8 @@ impl Model {
             let spare = unsplit(category, block);
             [(category, block.size - spare), (Category::Other, spare)]
         };
+        let cache: Vec<Block> =
+            sorted.iter().filter(|it| it.0 == Category::AttentionCache).map(|it| *it.1).collect();
         let empty = Category::ALL.map(|category| (category, 0));
         Anatomy {
             categories: ranked(sorted.iter().flat_map(split).chain(empty)).into_iter().collect(),
@@ -154,6 +158,7 @@ impl Model {
                 .take(MOST_TENSORS)
                 .copied()
                 .collect(),
+            cache_keeper: self.keepers(&cache, position).into_iter().next(),
             leftovers: self.leftovers(&parts, &categories, position),
             parts,
         }
