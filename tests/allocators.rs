@@ -102,6 +102,13 @@ fn the_drivers_refusal_and_the_pools_are_one_failure() {
 }
 
 #[test]
+fn a_refusal_by_a_new_pool_of_the_hosts_is_no_failure() {
+    for library in [JAX, RMM] {
+        assert_eq!(record(&mut job(library, "host_refuses_at_once")).report()["ooms"], json!([]));
+    }
+}
+
+#[test]
 fn advice_is_in_the_frameworks_terms() {
     const OLD: &str = "XLA_PYTHON_CLIENT_MEM_FRACTION";
     for (library, name, advice) in [

@@ -76,6 +76,11 @@ impl Instance {
         work()
     }
 
+    /// A pool of the host's may refuse its very first request, and that is no failure on a device.
+    pub fn note_host_memory(&self) {
+        _ = self.device.compare_exchange(NO_BLOCK_YET, ON_HOST, Relaxed, Relaxed);
+    }
+
     pub fn set_limit(&self, limit: Option<u64>) {
         self.limit.store(limit.unwrap_or(0), Relaxed);
     }

@@ -57,6 +57,10 @@ pub fn segment_flags(call: &mut Call, kind: MemoryKind, size: u64) -> AllocFlags
             instance.define(call, 0);
             AllocFlags::SEGMENT.by(instance.id)
         }
+        Some(instance) if kind.is_pinned() => {
+            instance.note_host_memory();
+            AllocFlags::NONE
+        }
         _ => AllocFlags::NONE.with(AllocFlags::SEGMENT, reservation::is_one(call, kind, size)),
     }
 }
