@@ -146,6 +146,14 @@ fn a_leak_that_ends_in_a_kill_has_its_keeper() {
 }
 
 #[test]
+fn an_early_look_at_the_whole_heap_outweighs_later_glances() {
+    let model = model(&record(&mut case("builds_a_list")));
+    let keeper = keepers_at(&model, model.peak()).remove(0);
+    assert_eq!(keeper.path, "<list>[*]");
+    assert!(keeper.bytes >= 2990 * 256 * KIB);
+}
+
+#[test]
 fn a_failure_is_looked_at_with_its_frames() {
     let run = record(&mut case("fails"));
     let model = model(&run);

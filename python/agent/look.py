@@ -1,4 +1,4 @@
-"""One look at what keeps the program's tensors, and the record of it. docs/trace-format.md describes the record."""
+"""One look at what keeps the program's tensors, and the record of it. docs/keepers.md describes both."""
 
 from __future__ import annotations
 

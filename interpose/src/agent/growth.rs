@@ -26,6 +26,7 @@ pub struct GrowthWatch {
     stretch_began: (AllocationCounts, Instant),
     /// The floors that memory has never gone back under, lowest first.
     floors: Vec<u64>,
+    has_settled: bool,
     grown_floor: u64,
     last: AllocationCounts,
     /// The peak when the program last did something new, or was last found to have grown.
@@ -37,6 +38,7 @@ impl Default for GrowthWatch {
         Self {
             stretch_began: (AllocationCounts::default(), Instant::now()),
             floors: Vec::new(),
+            has_settled: false,
             grown_floor: 0,
             last: AllocationCounts::default(),
             settled_peak: 0,
@@ -61,14 +63,14 @@ impl GrowthWatch {
         has_grown
     }
 
-    /// A fast leak can fill the card within one stretch. It shows as a peak that doubles while
+    /// A fast leak can fill the card within one stretch. It shows as a peak that grows by half while
     /// the program only repeats itself.
     fn has_soared(&mut self, now: AllocationCounts) -> bool {
         let last = std::mem::replace(&mut self.last, now);
-        if now.stacks > last.stacks || self.floors.is_empty() || !frees_enough(last, now) {
+        if now.stacks > last.stacks || !self.has_settled || !frees_enough(last, now) {
             self.settled_peak = now.peak;
         }
-        now.peak / 2 > self.settled_peak
+        now.peak / 3 * 2 > self.settled_peak
     }
 
     /// Ends the stretch if it is long enough, and compares its floor with the earlier ones.
@@ -90,6 +92,7 @@ impl GrowthWatch {
         } else if !frees_enough(before, now) {
             return false;
         }
+        self.has_settled = true;
         let exceeds = |lower: u64, percent| floor > lower + lower / 100 * percent;
         self.floors.retain(|&earlier| earlier <= floor);
         if self.floors.last().is_none_or(|&last| exceeds(last, RISE_PERCENT)) {

@@ -87,7 +87,7 @@ pub fn advice(keeper: &Keeper) -> String {
             "Keep less in `{holder}`: move what goes into it to the host, keep only the latest, or clear it."
         ),
         KeeperAdvice::Delete => format!(
-            "Delete `{holder}` when it is no longer needed, or keep it on the host."
+            "Delete `{holder}` when it is no longer needed, keep less in it, or keep it on the host."
         ),
     })
 }

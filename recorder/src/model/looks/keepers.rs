@@ -225,7 +225,7 @@ impl<'a> Looks<'a> {
         looks.sort_by_key(|look| look.record.began.abs_diff(time));
         let mut rest = looks.split_off(NEAREST_LOOKS.min(looks.len()));
         for reach in [Reach::Near, Reach::Whole] {
-            let nearest = rest.iter().position(|look| look.record.reach >= reach);
+            let nearest = rest.iter().position(|look| look.record.reach == reach);
             looks.extend(nearest.map(|index| rest.remove(index)));
         }
         looks

@@ -83,7 +83,7 @@ pub struct ModuleName {
 }
 
 /// How much of the heap a look covered.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reach {
     /// All that the program's variables lead to.
