@@ -39,10 +39,17 @@ def claim_orphans(walk: Walk, involved: list[Any], frames: list[FrameType]) -> N
 
     # A tensor counts its node as a reference only while nothing else shares the tensor.
     native = [value for value in held_outside if not _is_kept_by_own_output(walk, value)]
-    for value in sorted(native, key=lambda value: walk.kinds.of(value) in kinds.ARRAYS):
-        _start_at_class(walk, value, "native")
-    for value in sorted(_in_cycles(involved, holders), key=lambda value: _vagueness(walk, value)) + held_outside:
+    for value in native:
+        if walk.kinds.of(value) not in kinds.ARRAYS:
+            _start_at_class(walk, value, "native")
+    for value in sorted(_in_cycles(involved, holders), key=lambda value: _vagueness(walk, value)):
         _start_at_class(walk, value, "cycle")
+    for value in held_outside:
+        if _is_kept_by_own_output(walk, value):
+            _start_at_class(walk, value, "cycle")
+    # These come last, as native code refers to the base of each view, and to all that a graph has saved.
+    for value in native:
+        _start_at_class(walk, value, "native")
 
 
 def _function_of(frame: FrameType) -> str:

@@ -38,7 +38,8 @@ class Agent:
     def _begin_process(self) -> None:
         self._pid, self._began = os.getpid(), time.monotonic()
         self._spent = {"glances": 0.0, "searches": 0.0}
-        self._whole_seconds: float | None = None
+        self._whole_seconds = 0.0
+        self._went_far_for: set[str] = set()
         self._owes_search = self._was_in_optimizer = False
         self._next_glance = {"any": 16.0}
         self._modules = ModuleNames()
@@ -118,20 +119,25 @@ class Agent:
     def _search(self, reason: str, caller: FrameType | None, in_use: InUse) -> dict[str, Any] | None:
         # Growth leaves half of the time to the failure that may follow it.
         credit = self._credit("searches") - (_SHARE_OF_RUN * _SHORTEST_RUN / 2 if reason == "growth" else 0)
-        is_asked_for, is_first = reason in ("request", "exit"), self._whole_seconds is None
+        is_asked_for, occasion = reason in ("request", "exit"), "growth" if reason == "growth" else "failure"
+        is_first = occasion not in self._went_far_for
         if credit <= 0 and not is_asked_for and (reason == "growth" or not is_first):
-            self._owes_search = reason != "growth"
+            self._owes_search |= reason != "growth"
             return None
         # While another thread runs a backward pass, it frees the parts of the graph that a search would read.
         if reason != "observer" and _is_backward_elsewhere():
             self._owes_search = True
             return self._look(GLANCE, caller, _failure(reason))[0]
-        reach = WHOLE if is_asked_for or (self._whole_seconds or 0) < credit or is_first else NEAR
-        may_stay_near = reason == "growth" or (reason == "exit" and not self._owes_search)
-        record, went_far = self._look(reach, caller, _failure(reason), in_use if may_stay_near else None)
+        reach = WHOLE if is_asked_for or is_first or self._whole_seconds < credit else NEAR
+        must_go_far = (
+            reason == "request" or self._owes_search or (reason not in ("growth", "exit") and not self._went_far_for)
+        )
+        record, went_far = self._look(reach, caller, _failure(reason), None if must_go_far else in_use)
         if not is_asked_for:
             self._spent["searches"] += 0 if is_first and went_far else record["seconds"]
-            self._whole_seconds = record["seconds"] if went_far else self._whole_seconds
+            if went_far:
+                self._whole_seconds = record["seconds"]
+                self._went_far_for.add(occasion)
         self._owes_search = False
         return record
 

@@ -47,9 +47,9 @@ impl Default for GrowthWatch {
 }
 
 impl GrowthWatch {
-    /// Whether it is on its way to having grown.
-    pub fn is_rising(&self) -> bool {
-        self.floors.len() >= RISES
+    /// Whether it is on its way to having grown, and still has what it gained.
+    pub fn is_rising(&self, in_use: i64) -> bool {
+        self.floors.len() >= RISES && self.floors.last().is_some_and(|&last| in_use >= last as i64)
     }
 
     /// `take_floor` gives the least in use since it was last called.

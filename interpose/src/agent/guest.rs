@@ -70,7 +70,7 @@ impl Agent {
             return Ok(());
         };
         let calls = std::mem::take(&mut *lock(&self.module_calls));
-        let is_rising = u8::from(lock(&self.growth).is_rising());
+        let is_rising = u8::from(lock(&self.growth).is_rising(self.in_use.load(Relaxed)));
         let allocations = self.allocations.load(Relaxed);
         let (blocks, bytes) =
             (allocations.saturating_sub(self.frees.load(Relaxed)), self.in_use.load(Relaxed));

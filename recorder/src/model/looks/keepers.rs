@@ -161,7 +161,7 @@ impl<'a> Looks<'a> {
     /// For each block, what keeps it and whether a look saw the block itself.
     fn sightings(self, blocks: &[Block], time: u64) -> Vec<Option<(Sighting<'a>, bool)>> {
         let looks = self.nearest(time);
-        let seen = |block| looks.iter().find_map(|look| self.sighting(look, block));
+        let seen = |block| self.first_sighting(&looks, block);
         let mut found: Vec<_> = blocks.iter().map(|block| Some((seen(block)?, true))).collect();
 
         let plain = |block: &Block| self.model.trace().dictionary().plain_stack(block.stack);
@@ -182,6 +182,20 @@ impl<'a> Looks<'a> {
             }
         }
         found
+    }
+
+    /// A variable no longer keeps a block that a nearer search of all variables did not find.
+    fn first_sighting(self, looks: &[&'a Look], block: &Block) -> Option<Sighting<'a>> {
+        let mut is_out_of_reach = false;
+        looks.iter().find_map(|look| {
+            let found = self.sighting(look, block);
+            let start = found.and_then(|it| it.path?.how.first()).map(|link| link.kind);
+            let is_stale = is_out_of_reach && start == Some(LinkKind::Local);
+            is_out_of_reach |= look.record.reach == Reach::Near
+                && !look.record.gave_up
+                && self.live(look).contains_key(&block.serial);
+            found.filter(|_| !is_stale)
+        })
     }
 
     fn sighting(self, look: &'a Look, block: &Block) -> Option<Sighting<'a>> {
