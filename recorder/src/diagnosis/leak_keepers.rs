@@ -28,6 +28,8 @@ impl Leak {
         let is_news = |it: &Keeper| {
             self.site.origin.library.is_none() || it.advice() != KeeperAdvice::FreeInNativeCode
         };
-        self.keepers(model).into_iter().next().filter(is_news)
+        // A look from before the leak began saw only the variables of one step.
+        let is_enough = |it: &Keeper| it.bytes >= self.site.bytes / 20;
+        self.keepers(model).into_iter().next().filter(is_news).filter(is_enough)
     }
 }

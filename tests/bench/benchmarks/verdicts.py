@@ -1,48 +1,21 @@
 """How often the diagnosis is right, on real PyTorch models whose tensors lie on the simulated card."""
 
 import ast
-import os
-import subprocess
-import sys
 from collections import defaultdict
 
-from bench import MIB, PROGRAMS, benchmark, show
-
-JOBS = PROGRAMS / "jobs"
-CONTEXT = 526 * MIB
-AMPLE = 1 << 40
-NEEDS = ("torch", "torchvision", "transformers", "accelerate", "peft")
+from bench import benchmark, show
+from rig import AMPLE, CONTEXT, JOBS, NEEDS, JobServer
 
 
-class Jobs:
+class Jobs(JobServer):
     def __init__(self, bench, modules):
-        self.bench = bench
+        super().__init__(bench, modules)
         self.functions = {
             f"{module}.{node.name}": node
             for module in modules
             for node in ast.parse((JOBS / f"{module}.py").read_text()).body
             if isinstance(node, ast.FunctionDef)
         }
-        variables = bench.preload("traces")
-        variables["LD_PRELOAD"] += f":{bench.fixtures / 'lib' / 'libc10_cuda_real_tensors.so'}"
-        with (bench.folder / "jobs.log").open("w") as log:
-            self.server = subprocess.Popen(
-                [sys.executable, JOBS / "serve.py", *modules],
-                cwd=bench.folder,
-                env={**os.environ, **variables},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-
-    def report(self, name, card_size, title, expandable=False):
-        print(name, card_size, f"expandable_segments:{expandable}", file=self.server.stdin, flush=True)
-        pid, status = self.server.stdout.readline().split()
-        if status != "0":
-            raise RuntimeError(f"{name} ended with {status}: see jobs.log, with --keep")
-        (trace,) = (self.bench.folder / "traces").glob(f"*-{pid}.gmt")
-        return self.bench.report(trace.rename(trace.with_name(f"{name}-{title}.gmt")))
 
     def is_culprit(self, name, site):
         path, function = JOBS / f"{name.split('.')[0]}.py", self.functions[name]
