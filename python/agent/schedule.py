@@ -76,7 +76,11 @@ class Agent:
         self._observe_failures()
         named = self._modules.name(dict(zip(calls[::2], calls[1::2])))
         caller = sys._getframe(1).f_back
-        if reason == "probe":
+        if _is_backward_elsewhere():
+            # That thread replaces the gradients and frees the graph that a look would read.
+            record = None
+            self._owes_search |= reason != "probe"
+        elif reason == "probe":
             record = self._glance(caller, allocations)
         elif reason == "exit" and not (self._owes_search or is_rising):
             record = self._look(GLANCE, caller, None)[0]
@@ -124,10 +128,6 @@ class Agent:
         if credit <= 0 and not is_asked_for and (reason == "growth" or not is_first):
             self._owes_search |= reason != "growth"
             return None
-        # While another thread runs a backward pass, it frees the parts of the graph that a search would read.
-        if reason != "observer" and _is_backward_elsewhere():
-            self._owes_search = True
-            return self._look(GLANCE, caller, _failure(reason))[0]
         reach = WHOLE if is_asked_for or is_first or self._whole_seconds < credit else NEAR
         must_go_far = (
             reason == "request" or self._owes_search or (reason not in ("growth", "exit") and not self._went_far_for)

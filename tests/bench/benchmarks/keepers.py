@@ -1,9 +1,10 @@
 """How often the first screen names the right keeper, on real PyTorch models whose tensors lie on the simulated card."""
 
 import re
+import sys
 from collections import defaultdict
 
-from bench import MIB, PROGRAMS, benchmark, show, show_target
+from bench import MIB, PROGRAMS, ROOT, benchmark, show, show_target
 from rig import AMPLE, CONTEXT, NEEDS, JobServer
 
 SCREEN_LINES = 24
@@ -69,3 +70,14 @@ def held_out(bench):
 def scripts(bench):
     """whole scripts after users' reports, each with one known story"""
     score(bench, "scripts", JobServer(bench, ["scripts"], {"PYTHONPATH": str(PROGRAMS / "cases")}))
+
+
+@benchmark()
+def cost(bench):
+    """processor time of one look at 400,000 objects that the program's variables lead to"""
+    path = f"{bench.fixtures / 'site-packages'}:{ROOT / 'python'}"
+    variables = {**bench.preload("traces"), **bench.simulated, "PYTHONPATH": path}
+    look, collection = map(float, bench.run([sys.executable, PROGRAMS / "large_heap.py"], variables).stdout.split())
+    show_target("seconds", look, at_most=2)
+    show("beside one full collection of garbage", f"{look / collection:.1f} times")
+    assert "gave up" not in bench.run([bench.gpumemtrace, "report", bench.folder / "traces"]).stdout
