@@ -120,3 +120,31 @@ fn every_output_has_the_same_headline() {
         assert!(std::fs::read_to_string(picture).unwrap().contains(&headline), "{name}");
     }
 }
+
+#[test]
+fn a_step_that_is_larger_than_the_others_is_called_so() {
+    let logits = text("h200/whole_card_logits");
+    assert_on_first_screen(
+        &logits,
+        "8.0 times the usual one, and 5.3 times the largest just before it",
+    );
+    assert_on_first_screen(&logits, "went from 3.48 GiB to 27.8 GiB");
+    assert!(
+        fatal(&report(&stored("cases/trainer_long_row")))["step"]["times_usual"].as_f64()
+            > Some(3.0)
+    );
+}
+
+#[test]
+fn steps_that_grow_all_along_are_told_from_one_large_step() {
+    let text = run(SCRIPT, "healthy_rising_batches").report_text();
+    assert!(text.contains("Steps have grown all along"), "{text}");
+    assert!(!run(SCRIPT, "healthy_epochs").report_text().contains("This step is"));
+}
+
+#[test]
+fn the_fixes_are_on_the_first_screen() {
+    for name in ["h200/whole_card_logits", "h200/kept_checkpoint", "cases/trainer_logits"] {
+        assert_on_first_screen(&text(name), "Try: ");
+    }
+}

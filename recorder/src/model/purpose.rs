@@ -54,8 +54,6 @@ fn work(frame: &Frame) -> Option<Work> {
     let file = frame.file.as_deref().unwrap_or_default();
     match frame.kind {
         FrameKind::Waiting => Some(Work::Backward),
-        FrameKind::Native if function.starts_with("optimizer") => Some(Work::Optimizer),
-        _ if function == "build_model" => Some(Work::BuildingModel),
         _ => torch::work(function, file)
             .or_else(|| transformers::work(function, file))
             .or_else(|| jax::work(function, file)),

@@ -112,6 +112,10 @@ impl Model {
     /// The latest steps up to `position`. The last of them is cut off there.
     fn requests_by_step(&self, position: u64, most: usize) -> Vec<Requests> {
         let mut edges = self.step_starts_until(position, most);
+        if self.steps().is_none() {
+            edges = self.forward_starts(position.saturating_sub(1)).to_vec();
+            edges.drain(..edges.len().saturating_sub(most));
+        }
         edges.retain(|&start| start < position && position - start <= MOST_EVENTS);
         let Some(&first) = edges.first() else { return Vec::new() };
         edges.push(position);

@@ -1,7 +1,9 @@
 //! The parts of an anatomy in words.
 
 use crate::model::looks::TensorFact;
-use crate::model::{Failure, ForwardLine, Model, ModulePath, ModuleShare, Place, Purpose};
+use crate::model::{
+    Failure, ForwardLine, Model, ModulePath, ModuleShare, Operator, Place, Purpose,
+};
 use crate::symbols::model_line;
 use gpumemtrace_capture::StackId;
 use std::fmt;
@@ -49,7 +51,7 @@ impl fmt::Display for TensorFact<'_> {
     }
 }
 
-/// What a request was for: `linear in lm_head`, `MmBackward0`. `None` if that would only
+/// What a request was for: `linear() in lm_head`, `MmBackward0`. `None` if that would only
 /// repeat the user's line.
 pub(super) fn activity(model: &Model, failure: &Failure) -> Option<String> {
     let stack = failure.event.stack;
@@ -62,7 +64,10 @@ pub(super) fn activity(model: &Model, failure: &Failure) -> Option<String> {
 
 /// A stack's operator, and its module or its line in a package.
 pub(super) fn work_of(model: &Model, stack: StackId, folds_layers: bool) -> Option<String> {
-    let operator = model.operator(stack).map(|it| it.name.clone()).filter(|name| name != "empty");
+    let operator = model.operator(stack).filter(|it| it.name != "empty");
+    let is_function = |it: &Operator| !it.is_autograd_node && !it.name.contains(' ');
+    let operator =
+        operator.map(|it| format!("{}{}", it.name, if is_function(it) { "()" } else { "" }));
     let frames = model.symbols().own_stack(stack);
     let own_line = model.sites().origin(stack, true).line.clone();
     let line = model_line(&frames)

@@ -2,7 +2,7 @@
 
 use super::spills;
 use crate::diagnosis::{
-    Cause, Culprit, Evidence, Explanation, IdleHolder, NeighbourFault, Room, Unexplained,
+    Cause, Culprit, Evidence, Explanation, IdleHolder, NeighbourFault, Remedy, Room, Unexplained,
 };
 use crate::frameworks::torch;
 use crate::model::{Card, Failure, FailureOutcome, Model, Neighbour, Site};
@@ -60,10 +60,15 @@ impl Verdict {
         model.derived(index, || {
             let (failure, found) = (&model.failures()[index], Explanation::of(model, index));
             let mut reasons = vec![reason(model, index, found)];
+            let pricing = found.remedies.iter().find_map(Remedy::pricing);
             if let Some(episode) = failure.spill() {
                 // A peak's reason is a lower bound on what is known here.
                 reasons.retain(|_| !matches!(found.evidence, Evidence::Peak { .. }));
                 reasons.extend([spills::need(model, episode, found), spills::cost(model, episode)]);
+            } else if let Some(pricing) =
+                pricing.filter(|_| matches!(found.evidence, Evidence::Peak { .. }))
+            {
+                reasons = vec![format!("{}{}.", pricing.need(), limit(model, failure, found))];
             } else if !failure
                 .kind()
                 .is_some_and(|kind| kind.is_pinned() || kind == MemoryKind::Managed)
@@ -123,6 +128,18 @@ fn arithmetic(model: &Model, failure: &Failure, found: &Explanation) -> String {
         (None, Some(free), None) => format!("The card had {free} free; the process had {held}."),
         (None, None, _) => format!("The process had {held}; the card's free memory is not known."),
     }
+}
+
+/// What sets the room, and how much of it was in use, as a clause.
+fn limit(model: &Model, failure: &Failure, found: &Explanation) -> String {
+    let limit = match (found.room.cap_bytes, found.card.total) {
+        (Some(_), _) => {
+            format!(" under a cap of {}'s own", model.allocator_name(failure.allocator()))
+        }
+        (None, Some(total)) => format!(" on a card of {}", Bytes(total)),
+        (None, None) => String::new(),
+    };
+    format!("{limit}; {} was in use", Bytes(found.card.in_use()))
 }
 
 fn contributions(found: &Explanation) -> Option<String> {

@@ -12,9 +12,11 @@ use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::wording::{Death, Severity, Title};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 const MOST_CULPRITS: usize = 3;
-const MOST_PARTS: usize = 7;
+const PARTS: RangeInclusive<usize> = 4..=7;
+const SCREEN_LINES: usize = 24;
 const MOST_LISTED: usize = 4;
 
 impl Report<'_> {
@@ -190,7 +192,17 @@ fn headline(page: &mut Page, title: &Title) {
     page.section(tone, &title.full);
 }
 
+/// The anatomy gets the rows that the rest leaves of the first screen.
 fn verdict(page: &mut Page, model: &Model, index: usize) {
+    let fits = |&parts: &usize| {
+        let mut trial = Page::new(false);
+        verdict_with(&mut trial, model, index, parts);
+        trial.into_text().lines().count() < SCREEN_LINES
+    };
+    verdict_with(page, model, index, PARTS.rev().find(fits).unwrap_or(*PARTS.start()));
+}
+
+fn verdict_with(page: &mut Page, model: &Model, index: usize, parts: usize) {
     let verdict = model.verdict(index);
     page.paragraph(Tone::Plain, "  ", format!("{}.", verdict.request));
     verdict.reasons.iter().for_each(|reason| page.paragraph(Tone::Plain, "  ", reason));
@@ -202,7 +214,7 @@ fn verdict(page: &mut Page, model: &Model, index: usize) {
         let line =
             |origin: &Origin| origin.line.as_ref().and_then(|it| it.location()).unwrap_or_default();
         let mut named = vec![line(&asker)];
-        anatomy::table(page, model, &found.anatomy, MOST_PARTS, Some(&mut named));
+        anatomy::table(page, model, &found.anatomy, parts, Some(&mut named));
         if let Some(first) =
             verdict.culprits.first().filter(|it| !named.contains(&line(&it.site.origin)))
         {

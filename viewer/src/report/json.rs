@@ -200,12 +200,15 @@ fn excuse(model: &Model, Excused { growth, why }: &Excused) -> Value {
 }
 
 fn step(model: &Model, position: u64) -> Option<Value> {
-    let (index, size) = (model.step_at(position.saturating_sub(1))?, model.step_size(position));
+    let (index, size) = (model.step_at(position.saturating_sub(1)), model.step_size(position));
+    if index.is_none() && size.is_none() {
+        return None;
+    }
     let changes = size.into_iter().flat_map(|size| &size.changes).map(
         |it| json!({ "before_bytes": it.before, "bytes": it.now, "stack": stack(model, it.stack) }),
     );
     Some(json!({
-        "number": index + 1,
+        "number": index.map(|index| index + 1),
         "times_usual": size.map(|it| it.times_usual),
         "times_largest": size.map(|it| it.times_largest),
         "times_first": size.and_then(|it| it.times_first),

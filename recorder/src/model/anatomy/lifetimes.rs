@@ -45,6 +45,8 @@ pub(super) struct Lifetimes {
     pub forward: Vec<(StackId, u64)>,
     /// Whether that backward pass had begun.
     pub had_backward: bool,
+    /// Where each of the replay's steps up to the moment began its first forward pass.
+    pub step_starts: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -105,6 +107,7 @@ impl Lifetimes {
                         {
                             (found.forward_since, found.had_backward) = (Some(position), false);
                             found.forward.clear();
+                            found.step_starts.push(position);
                         }
                         pass = CurrentPass { purpose, thread: event.thread, since: position };
                     }

@@ -189,6 +189,11 @@ impl Model {
         keepers
     }
 
+    /// Where the last training steps up to `position` began, however few there were.
+    pub(super) fn forward_starts(&self, position: u64) -> &[u64] {
+        &self.categories_at(position).lifetimes.step_starts
+    }
+
     pub fn anatomy_at_peak(&self) -> &Anatomy {
         let blocks = || self.ledger().blocks_at_peak().filter(|block| block.is_in_use());
         self.derived(0, || self.anatomy(blocks(), self.ledger().peak().position))
