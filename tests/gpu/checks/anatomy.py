@@ -5,7 +5,7 @@ import sys
 from harness import PROGRAMS, check
 
 SCRIPT = PROGRAMS / "counted_training.py"
-CASES = {name: name for name in "transformer cnn lora fsdp1 fsdp2 compiled ddp checkpointed".split()}
+CASES = {name: name for name in ("transformer", "cnn", "lora", "fsdp1", "fsdp2", "compiled", "ddp", "checkpointed")}
 
 
 @check(needs=["torch", "transformers"], cases=CASES, seconds=200)
