@@ -1,6 +1,6 @@
 //! Replays the stored traces of fixtures/verdicts, and scores them by its table of right answers.
 //!
-//! `VERDICTS=folder` scores another folder with such a table, as the benchmark's `--keep` leaves.
+//! `VERDICTS=folder` scores another folder with such a table.
 
 use gpumemtrace_recorder::analysis::LeakKind;
 use gpumemtrace_recorder::model::{Model, Progress, Site};
