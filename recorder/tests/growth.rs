@@ -130,6 +130,32 @@ fn a_buffer_that_doubles_as_it_fills_is_a_leak() {
 }
 
 #[test]
+fn a_leak_is_found_although_it_is_released_before_a_short_final_loop() {
+    let (mut script, mut kept) = (Script::default(), Vec::new());
+    for _ in 0..30 {
+        (1..8).for_each(|line| script.work(10 * line));
+        kept.push(script.take(3, MIB));
+    }
+    kept.into_iter().for_each(|block| script.free(block));
+    (0..4).for_each(|_| script.work(5));
+    assert_eq!(Vec::from_iter(alarms(&script.exit()).iter().map(|it| it.site.blocks)), [30]);
+}
+
+#[test]
+fn code_that_is_loaded_as_it_is_needed_is_no_leak() {
+    let kind = DriverObject::Module;
+    let model = run(12, |script, step| {
+        if step % 3 == 0 {
+            script.call(3, 0, Op::ObjectCreate { kind, handle: step + 1, bytes: 2 << 20 });
+        } else if step == 1 {
+            script.call(4, 0, Op::ObjectCreate { kind, handle: 99, bytes: 2 << 20 });
+        }
+        script.call(5, 0, Op::ObjectGrow { kind, handle: 99, bytes: 2 << 20 });
+    });
+    assert!(alarms(&model).is_empty());
+}
+
+#[test]
 fn graphs_leak_unless_they_are_destroyed() {
     let objects = |destroys: bool| {
         let model = run(50, |script, handle| {

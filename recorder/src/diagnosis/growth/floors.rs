@@ -86,7 +86,7 @@ impl<'a> Floors<'a> {
         sites: &Sites,
         failure: Option<u64>,
     ) -> Self {
-        let last_step = clock.stretches.last().map_or(0, |stretch| stretch.last_step_start);
+        let last_step = clock.last_step_start().unwrap_or(0);
         let troughs = holdings.troughs();
         let troughs =
             &troughs[..troughs.partition_point(|it| it.position <= failure.unwrap_or(last_step))];

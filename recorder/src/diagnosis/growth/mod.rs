@@ -66,7 +66,7 @@ impl Examination {
 
     /// What follows a failure is only the clean-up, unless the steps go on.
     fn at_end(model: &Model) -> &Self {
-        let last_step = model.step_clock(u64::MAX).stretches.last().map(|it| it.last_step_start);
+        let last_step = model.step_clock(u64::MAX).last_step_start();
         match model.failures().last() {
             Some(last) if !last.recovered && last_step <= Some(last.position) => {
                 Self::at_failure(model, model.failures().len() - 1)

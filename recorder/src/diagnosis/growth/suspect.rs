@@ -5,7 +5,10 @@ use super::trend::Trend;
 use super::{Excuse, Leak, LeakKind};
 use crate::model::Sites;
 use crate::model::steps::{StepClock, Stretch};
-use gpumemtrace_capture::index::holdings::{Holder, Trough};
+use gpumemtrace_capture::index::holdings::{Holder, Resource, Trough};
+
+/// Libraries load their modules, and the kernels in those, as the first steps need them.
+const FEWEST_RISES_OF_OBJECTS: usize = 7;
 
 pub(super) struct Suspect<'a> {
     pub history: &'a SiteHistory<'a>,
@@ -30,6 +33,10 @@ impl<'a> Suspect<'a> {
         let ceiling = if floors.is_at_failure { history.now().bytes } else { u64::MAX };
         let steps = floors.steps(history.device());
         let trend = Trend::of(&history.levels, ceiling, steps)?;
+        let is_objects = matches!(history.holders[0].key.resource, Resource::Objects(_));
+        if is_objects && (trend.is_regrown() || trend.rises() < FEWEST_RISES_OF_OBJECTS) {
+            return None;
+        }
         let (start, last) = (trend.start(), trend.last());
         let stretch = clock.stretch_at(floors.boundaries[last.boundary - 1].position)?;
         let last_step = clock.steps_by(stretch.last_step_start, Some(history.device()));

@@ -50,6 +50,10 @@ impl Trend {
             .then_some(trend)
     }
 
+    pub fn rises(&self) -> usize {
+        self.rises.len()
+    }
+
     pub fn first(&self) -> FloorPoint {
         self.rises[0]
     }

@@ -92,6 +92,20 @@ impl StepClock {
         finished.sum::<f64>() + current.steps_by(position, device)
     }
 
+    /// Where the run's last step began. A final loop that is shorter than one step of the loop
+    /// before it only tidies up.
+    pub fn last_step_start(&self) -> Option<u64> {
+        let is_work = |earlier: &Stretch, later: &Stretch| {
+            later.span.end - later.span.start
+                >= earlier.span.end.saturating_sub(earlier.last_step_start)
+        };
+        let last = self
+            .stretches
+            .iter()
+            .reduce(|last, next| if is_work(last, next) { next } else { last });
+        last.map(|stretch| stretch.last_step_start)
+    }
+
     /// The latest stretch that had begun by `position`.
     pub fn stretch_at(&self, position: u64) -> Option<&Stretch> {
         self.stretches.iter().rfind(|stretch| stretch.span.start <= position)
@@ -102,7 +116,7 @@ impl StepClock {
 fn uncovered(marker: &AllocatingPlace, stretches: &[Stretch]) -> Vec<Range<u64>> {
     let end = marker.last.saturating_add(marker.period());
     let (mut parts, mut start) = (Vec::new(), marker.first);
-    for taken in stretches.iter().map(|it| it.span.clone()).chain([end..end]) {
+    for taken in stretches.iter().map(|it| it.span.clone()).chain(std::iter::once(end..end)) {
         let part = start..taken.start.min(end);
         let is_whole = part == (marker.first..end);
         if is_whole || (!part.is_empty() && marker.count_between(part.start, part.end) >= 2.0) {
