@@ -66,6 +66,16 @@ pub(crate) fn saves_result(operator: &str) -> bool {
     matches!(operator, "softmax" | "relu" | "sigmoid" | "tanh" | "exp")
 }
 
+/// Whether a convolution takes a block straight from the allocator, and not as a tensor. That is
+/// cuDNN's workspace: refused it, PyTorch goes on to an algorithm that needs less.
+pub(crate) fn is_dispensable(innermost_operator: &str, makes_tensor: bool) -> bool {
+    innermost_operator.contains("convolution") && !makes_tensor
+}
+
+pub(crate) fn makes_tensor(native_function: &str) -> bool {
+    native_function.starts_with("at::detail::empty") || native_function.contains("resize")
+}
+
 pub(crate) fn allocates_on_host(native_function: &str) -> bool {
     native_function.starts_with("at::detail::empty") && native_function.ends_with("_cpu")
 }

@@ -3,9 +3,9 @@
 mod card;
 mod change;
 mod fit;
-mod forecast;
 mod policy;
 mod pooled;
+mod prognosis;
 mod prospects;
 mod scenario;
 #[cfg(test)]
@@ -20,9 +20,9 @@ use std::ops::Range;
 
 use crate::frameworks::torch_settings::AllocatorOptions;
 pub use change::Alteration;
-pub use fit::{Fit, FitError, Prediction, SizedRun};
-pub(crate) use forecast::Forecast;
-pub use forecast::{Price, Projection};
+pub use fit::{BatchFit, FitError, Prediction, SizedRun};
+pub(crate) use prognosis::Prognosis;
+pub use prognosis::{CurvePoint, Price, Projection};
 pub(crate) use prospects::Prospects;
 pub use scenario::Sight;
 pub use scenario::layers::RepeatedLayer;

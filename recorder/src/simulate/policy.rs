@@ -12,6 +12,9 @@ use crate::frameworks::torch_settings::AllocatorOptions;
 
 /// The smallest card is found to within this share of its size, or one page.
 const PRECISION_DIVISOR: u64 = 400;
+/// Each halving is a replay, so a long workload gets fewer.
+const LONG_WORKLOAD_STEPS: usize = 500_000;
+const LONG_PRECISION_DIVISOR: u64 = 50;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Policy {
@@ -95,7 +98,9 @@ impl Policy {
 
     /// The least room that was seen to fit, between `too_small` and `enough`.
     pub fn least_room(self, workload: &Workload, mut too_small: u64, mut enough: u64) -> u64 {
-        let precision = |enough: u64| (enough / PRECISION_DIVISOR).max(PAGE);
+        let is_long = workload.steps.len() > LONG_WORKLOAD_STEPS;
+        let divisor = if is_long { LONG_PRECISION_DIVISOR } else { PRECISION_DIVISOR };
+        let precision = |enough: u64| (enough / divisor).max(PAGE);
         // The driver keeps nothing idle. Often the others keep nothing that they could give back.
         let mut guess = Some(enough.saturating_sub(precision(enough)));
         while self != Self::Driver && enough.saturating_sub(too_small) > precision(enough) {

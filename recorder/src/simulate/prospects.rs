@@ -1,7 +1,7 @@
 //! What a scenario says of which changes could apply.
 
 use super::change::unconsumed;
-use super::forecast::Forecast;
+use super::prognosis::Prognosis;
 use super::scenario::layers::RepeatedLayer;
 use super::scenario::{Pass, TensorUse};
 use crate::model::Purpose;
@@ -25,7 +25,7 @@ pub(crate) struct Prospects {
     pub fullest_pass: Option<(StackId, bool)>,
 }
 
-impl Forecast {
+impl Prognosis {
     pub fn prospects(&self) -> Prospects {
         let scenario = &self.whole.least;
         let forward = self.whole.forward_only.as_ref().map_or(scenario, |it| &it.0);

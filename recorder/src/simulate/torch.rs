@@ -29,27 +29,27 @@ impl Bin {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum State {
+enum BlockState {
     Used,
     Free,
     Unmapped,
 }
 
 #[derive(Clone, Copy)]
-struct Block {
+struct CachedBlock {
     address: u64,
     size: u64,
     segment: u64,
     bin: Bin,
-    state: State,
+    state: BlockState,
 }
 
-impl Block {
+impl CachedBlock {
     fn end(self) -> u64 {
         self.address + self.size
     }
 
-    fn part(self, address: u64, end: u64, state: State) -> Self {
+    fn part(self, address: u64, end: u64, state: BlockState) -> Self {
         Self { address, size: end - address, state, ..self }
     }
 }
@@ -60,7 +60,7 @@ pub(super) struct Torch<'a> {
     max_split: u64,
     in_blocks: u64,
     /// These tile every segment.
-    blocks: BTreeMap<u64, Block>,
+    blocks: BTreeMap<u64, CachedBlock>,
     free: BTreeSet<(Bin, u64, u64)>,
     unmapped: BTreeSet<(Bin, u64)>,
 }
@@ -72,30 +72,27 @@ impl<'a> Torch<'a> {
         Self { card, expandable, max_split, in_blocks: 0, blocks, free, unmapped }
     }
 
-    fn before(&self, block: Block) -> Option<Block> {
+    fn before(&self, block: CachedBlock) -> Option<CachedBlock> {
         let (_, before) = self.blocks.range(block.segment..block.address).next_back()?;
         (before.end() == block.address).then_some(*before)
     }
 
-    fn after(&self, block: Block) -> Option<Block> {
+    fn after(&self, block: CachedBlock) -> Option<CachedBlock> {
         self.blocks.get(&block.end()).copied()
     }
 
-    fn remove(&mut self, block: Block) {
+    fn remove(&mut self, block: CachedBlock) {
         self.blocks.remove(&block.address);
         match block.state {
-            State::Used => false,
-            State::Free => self.free.remove(&(block.bin, block.size, block.address)),
-            State::Unmapped => self.unmapped.remove(&(block.bin, block.address)),
+            BlockState::Used => false,
+            BlockState::Free => self.free.remove(&(block.bin, block.size, block.address)),
+            BlockState::Unmapped => self.unmapped.remove(&(block.bin, block.address)),
         };
     }
 
     /// Adds a block, merged with its like on either side.
-    fn insert(&mut self, mut block: Block) -> Block {
-        if block.size == 0 {
-            return block;
-        }
-        if block.state != State::Used {
+    fn insert(&mut self, mut block: CachedBlock) -> CachedBlock {
+        if block.state != BlockState::Used {
             for neighbour in [self.before(block), self.after(block)].into_iter().flatten() {
                 if neighbour.state == block.state {
                     self.remove(neighbour);
@@ -104,35 +101,52 @@ impl<'a> Torch<'a> {
                 }
             }
         }
-        self.blocks.insert(block.address, block);
-        match block.state {
-            State::Used => false,
-            State::Free => self.free.insert((block.bin, block.size, block.address)),
-            State::Unmapped => self.unmapped.insert((block.bin, block.address)),
-        };
+        self.place(block);
         block
     }
 
+    /// Adds a block that has no like on either side.
+    fn place(&mut self, block: CachedBlock) {
+        if block.size == 0 {
+            return;
+        }
+        self.blocks.insert(block.address, block);
+        match block.state {
+            BlockState::Used => false,
+            BlockState::Free => self.free.insert((block.bin, block.size, block.address)),
+            BlockState::Unmapped => self.unmapped.insert((block.bin, block.address)),
+        };
+    }
+
     /// Gives `start..end` of a block a new state, and returns the block that this part ends up in.
-    fn convert(&mut self, block: Block, start: u64, end: u64, state: State) -> Block {
+    fn convert(
+        &mut self,
+        block: CachedBlock,
+        start: u64,
+        end: u64,
+        state: BlockState,
+    ) -> CachedBlock {
         self.remove(block);
         let converted = self.insert(block.part(start, end, state));
-        self.insert(block.part(block.address, start, block.state));
-        self.insert(block.part(end, block.end(), block.state));
+        self.place(block.part(block.address, start, block.state));
+        self.place(block.part(end, block.end(), block.state));
         converted
     }
 
-    fn free_blocks(&self, bin: Bin, at_least: u64) -> impl DoubleEndedIterator<Item = Block> {
+    fn free_blocks(&self, bin: Bin, at_least: u64) -> impl DoubleEndedIterator<Item = CachedBlock> {
         self.free
             .range((bin, at_least, 0)..=(bin, u64::MAX, u64::MAX))
             .map(|(.., address)| self.blocks[address])
     }
 
-    fn find_cached(&self, bin: Bin, size: u64) -> Option<Block> {
+    fn find_cached(&self, bin: Bin, size: u64) -> Option<CachedBlock> {
         // A block that borders unmapped addresses counts at the size that it could grow to.
-        let reach = |block: Block| {
+        let reach = |block: CachedBlock| {
             block.size
-                + self.after(block).filter(|b| b.state == State::Unmapped).map_or(0, |b| b.size)
+                + self
+                    .after(block)
+                    .filter(|b| b.state == BlockState::Unmapped)
+                    .map_or(0, |b| b.size)
         };
         let mut candidates = self.free_blocks(bin, size);
         let mut best = candidates.next()?;
@@ -145,7 +159,7 @@ impl<'a> Torch<'a> {
         (best.size < limit).then_some(best)
     }
 
-    fn grow(&mut self, bin: Bin, size: u64) -> Option<Block> {
+    fn grow(&mut self, bin: Bin, size: u64) -> Option<CachedBlock> {
         if self.expandable {
             return self.expand(bin, size);
         }
@@ -153,56 +167,64 @@ impl<'a> Torch<'a> {
             if size < OWN_SEGMENT { bin.page() } else { size.next_multiple_of(SMALL_SEGMENT) };
         self.card.count_calls(1);
         let address = self.card.allocate(size)?;
-        Some(self.insert(Block { address, size, segment: address, bin, state: State::Free }))
+        Some(self.insert(CachedBlock {
+            address,
+            size,
+            segment: address,
+            bin,
+            state: BlockState::Free,
+        }))
     }
 
     /// The lowest stretch of free and unmapped addresses that takes in a gap and holds `size`.
-    fn find_gap(&self, bin: Bin, size: u64) -> Option<Block> {
+    fn find_gap(&self, bin: Bin, size: u64) -> Option<CachedBlock> {
         let gaps = self
             .unmapped
             .range((bin, 0)..=(bin, u64::MAX))
             .map(|(_, address)| self.blocks[address]);
-        gaps.map(|gap| self.before(gap).filter(|block| block.state == State::Free).unwrap_or(gap))
-            .find(|&first| {
-                let stretch = std::iter::successors(Some(first), |&block| self.after(block));
-                stretch
-                    .take_while(|block| block.state != State::Used)
-                    .any(|block| block.end() - first.address >= size)
-            })
+        gaps.map(|gap| {
+            self.before(gap).filter(|block| block.state == BlockState::Free).unwrap_or(gap)
+        })
+        .find(|&first| {
+            let stretch = std::iter::successors(Some(first), |&block| self.after(block));
+            stretch
+                .take_while(|block| block.state != BlockState::Used)
+                .any(|block| block.end() - first.address >= size)
+        })
     }
 
-    fn expand(&mut self, bin: Bin, size: u64) -> Option<Block> {
+    fn expand(&mut self, bin: Bin, size: u64) -> Option<CachedBlock> {
         let mut block = self.find_gap(bin, size).or_else(|| {
             self.card.count_calls(1);
             let address = self.card.addresses(EXPANDABLE_SPAN)?;
-            Some(self.insert(Block {
+            Some(self.insert(CachedBlock {
                 address,
                 size: EXPANDABLE_SPAN,
                 segment: address,
                 bin,
-                state: State::Unmapped,
+                state: BlockState::Unmapped,
             }))
         })?;
         let end = block.address + size;
-        while block.state == State::Unmapped || block.end() < end {
-            let gap = if block.state == State::Unmapped { block } else { self.after(block)? };
+        while block.state == BlockState::Unmapped || block.end() < end {
+            let gap = if block.state == BlockState::Unmapped { block } else { self.after(block)? };
             let length = (end - gap.address).next_multiple_of(bin.page()).min(gap.size);
             self.card.take(length)?;
             // Each page is created and mapped, then access is set once.
             self.card.count_calls(2 * length / bin.page() + 1);
-            block = self.convert(gap, gap.address, gap.address + length, State::Free);
+            block = self.convert(gap, gap.address, gap.address + length, BlockState::Free);
         }
         Some(block)
     }
 
     /// Returns to the driver what it can of a free block: its whole pages, or itself if it is a whole segment.
-    fn release(&mut self, block: Block) {
+    fn release(&mut self, block: CachedBlock) {
         if self.expandable {
             let page = block.bin.page();
             let start = block.segment + (block.address - block.segment).next_multiple_of(page);
             let end = block.end() - (block.end() - block.segment) % page;
             if start < end {
-                self.convert(block, start, end, State::Unmapped);
+                self.convert(block, start, end, BlockState::Unmapped);
                 self.card.count_calls(2 * (end - start) / page);
                 self.card.give(end - start);
             }
@@ -247,13 +269,13 @@ impl Allocator for Torch<'_> {
         let end = if splits { block.address + size } else { block.end() };
         self.in_blocks += end - block.address;
         self.card.most_in_blocks.set(self.card.most_in_blocks.get().max(self.in_blocks));
-        Some(self.convert(block, block.address, end, State::Used).address)
+        Some(self.convert(block, block.address, end, BlockState::Used).address)
     }
 
     fn free(&mut self, address: u64) {
         if let Some(&block) = self.blocks.get(&address) {
             self.in_blocks -= block.size;
-            self.convert(block, block.address, block.end(), State::Free);
+            self.convert(block, block.address, block.end(), BlockState::Free);
         }
     }
 

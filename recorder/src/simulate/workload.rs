@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gpumemtrace_capture::ledger::{Block, Fate, Ledger, Observer};
-use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, Space, StackId};
+use gpumemtrace_capture::{
+    AllocFlags, AllocatorId, Event, MemoryKind, OUT_OF_MEMORY, Op, Space, StackId,
+};
 use gpumemtrace_pool::{MAX_SHARED, PAGE};
 use rustc_hash::FxHashMap;
 
@@ -96,6 +98,10 @@ fn whole_pages(bytes: u64) -> u64 {
     bytes.checked_next_multiple_of(PAGE).unwrap_or(bytes)
 }
 
+fn is_expandable(segment: &Block) -> bool {
+    segment.kind == MemoryKind::Physical && segment.allocator() == AllocatorId::PYTORCH
+}
+
 /// What a block takes of the card.
 fn footprint(block: &Block) -> u64 {
     let from_driver = block.kind.is_device() && !block.flags.contains(AllocFlags::POOLED);
@@ -109,6 +115,9 @@ fn footprint(block: &Block) -> u64 {
 impl Workload {
     fn request(&mut self, kind: MemoryKind, flags: AllocFlags, size: u64, stream: u64) -> Request {
         let route = match kind {
+            MemoryKind::Tensor if flags.allocator(kind) >= AllocatorId::FIRST_DECLARED => {
+                Route::Driver
+            }
             MemoryKind::Tensor => Route::Tensor,
             MemoryKind::Device => Route::Malloc,
             MemoryKind::StreamOrdered if flags.contains(AllocFlags::TORCH) => Route::Tensor,
@@ -150,7 +159,7 @@ impl Workload {
         self.held = self.held.saturating_add(footprint(block));
         self.pooled |= block.flags.contains(AllocFlags::POOLED);
         if block.is_segment() {
-            self.has_expandable_segments |= block.kind == MemoryKind::Physical;
+            self.has_expandable_segments |= is_expandable(block);
             if is_private {
                 let request = self.request(block.kind, block.flags, block.size, 0);
                 self.allocate(block, Request { route: Route::Driver, ..request });
@@ -199,7 +208,7 @@ impl Workload {
     }
 
     fn became_segment(&mut self, block: &Block, is_private: bool) {
-        self.has_expandable_segments |= block.kind == MemoryKind::Physical;
+        self.has_expandable_segments |= is_expandable(block);
         let Some(&(_, step)) = self.live.get(&block.serial) else { return };
         match &mut self.steps[step] {
             Step::Allocate(request) if is_private => request.route = Route::Driver,
@@ -250,10 +259,12 @@ impl Devices<'_> {
         self.workloads.entry(device).or_default()
     }
 
+    /// A pool other than PyTorch's counts too: there is no model of it.
     fn is_private(&self, block: &Block) -> bool {
         let after = self.private.partition_point(|it| it.address <= block.address);
         let holds = |it: &Segment| block.address < it.end() && block.born >= it.born;
         block.flags.contains(AllocFlags::IN_CAPTURE)
+            || block.allocator() >= AllocatorId::FIRST_DECLARED
             || self.private[..after].last().is_some_and(holds)
     }
 }

@@ -3,7 +3,7 @@
 use crate::diagnosis::{Fix, IdleHolder, NeighbourFault, Remedy, Unexplained};
 use crate::frameworks::torch_settings::with_expandable_segments;
 use crate::frameworks::{self, PoolFacts, torch};
-use crate::model::{Model, Neighbour, Site};
+use crate::model::{ForwardLine, Model, Neighbour, Site};
 use crate::words::capitalised;
 use gpumemtrace_capture::{AllocatorId, Bytes};
 
@@ -46,6 +46,11 @@ impl Remedy {
             Fix::ShrinkPass(line) => format!(
                 "Use a smaller batch, activation checkpointing or mixed precision, starting at {}.",
                 line.brief()
+            ),
+            Fix::KeepSliceUnchanged(line) => format!(
+                "Do not change a slice in place{}: the backward pass of that copies the whole tensor. Write \
+                 `part = x[...] / t` in place of `x[...] /= t`.",
+                line.as_ref().and_then(place_of).unwrap_or_default()
             ),
             Fix::ShrinkState => {
                 "Shard, offload or quantise the weights and the optimizer's state: a \
@@ -143,6 +148,11 @@ impl Remedy {
             Fix::Investigate(why) => investigate(*why).to_owned(),
         }
     }
+}
+
+fn place_of(ForwardLine { line, until }: &ForwardLine) -> Option<String> {
+    let until = until.map(|last| format!(" to {last}")).unwrap_or_default();
+    Some(format!(" at {}{until}", line.location()?))
 }
 
 fn change_neighbour(neighbour: &Neighbour, fault: NeighbourFault) -> String {

@@ -18,10 +18,10 @@ impl Sight {
                     .into()
             }
             Self::FirstStep { layers: Some((seen, all)) } if seen < all => format!(
-                "A lower bound: the run died in its first step, after {seen} of {all} layers, and the replay adds the others. {SPILL}"
+                "A lower bound: the run died in its first step of this kind, after {seen} of {all} layers, and the replay adds the others. {SPILL}"
             ),
             Self::FirstStep { .. } => {
-                format!("A lower bound: the run died in its first step. {SPILL}")
+                format!("A lower bound: the run died in its first step of this kind. {SPILL}")
             }
             Self::UpToRequest => {
                 format!("A lower bound: the replay ends with the refused request. {SPILL}")
@@ -236,7 +236,13 @@ impl Remedy {
                 format!("Compute the loss in chunks: {}.", options.chunked_loss)
             }
             Alteration::Checkpointing => {
-                format!("Checkpoint {}: {}.", pricing.layers(), options.checkpointing)
+                let class = match pricing.layer() {
+                    Some(RepeatedLayer::Named { path, class }) if path != class => {
+                        format!(" ({class})")
+                    }
+                    _ => String::new(),
+                };
+                format!("Checkpoint {}{class}: {}.", pricing.layers(), options.checkpointing)
             }
             Alteration::SmallerBatch { share } => {
                 let lower = match pricing.batch_at(share).zip(pricing.batch) {

@@ -4,6 +4,8 @@ With a GPU the models run on it. Without one they are smaller, and their tensors
 """
 
 import ast
+import contextlib
+import ctypes
 import json
 import os
 import shutil
@@ -11,7 +13,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from bench import GPU, MIB, PROGRAMS, benchmark, show_target
+from bench import GPU, MIB, PROGRAMS, benchmark, show, show_target
 
 FOLDER = PROGRAMS / "remedies"
 NEEDS = ("torch", "torchvision", "transformers", "peft")
@@ -170,3 +172,42 @@ def tuned(bench):
 def held_out(bench):
     """the same for models that they were not tuned on"""
     score([Runs(bench, model) for model in models("held_out")])
+
+
+@contextlib.contextmanager
+def card_of(size):
+    """Takes the rest of the GPU, so that a run which fills the card is short."""
+    driver, context, block = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    statuses = [
+        driver.cuInit(0),
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0),
+        driver.cuCtxSetCurrent(context),
+        driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)),
+        driver.cuMemAlloc_v2(ctypes.byref(block), ctypes.c_size_t(max(free.value - size, 1))),
+    ]
+    if any(statuses):
+        raise RuntimeError(f"the driver answered {statuses}")
+    try:
+        yield
+    finally:
+        driver.cuDevicePrimaryCtxRelease_v2(0)
+
+
+def try_largest(runs, batches):
+    traces = [runs.trace(f"batch-{batch}", batch=batch) for batch in batches]
+    command = [runs.bench.gpumemtrace, "fit", *traces, "--batch", ",".join(map(str, batches)), "--json"]
+    largest = json.loads(runs.bench.run(command).stdout)["largest_batch"]
+    larger = max(largest * 11 // 10, largest + 1)
+    fitting, failing = runs.measure([{"batch": largest}, {"batch": larger}])
+    outcomes = f"{largest} {'runs' if fitting else 'FAILS'}, {larger} {'RUNS' if failing else 'fails'}"
+    show(f"{runs.model}, from batches of {batches[0]} and {batches[1]}", outcomes)
+
+
+@benchmark(GPU, *NEEDS)
+def largest_batch(bench):
+    """the largest batch that `fit` names must run in 24 GiB, and one that is a tenth larger must not"""
+    with card_of(24 << 30):
+        for model, batches in (("llama", (32, 64)), ("resnet", (64, 128)), ("t5", (32, 64))):
+            with contextlib.closing(Runs(bench, model)) as runs:
+                try_largest(runs, batches)

@@ -4,7 +4,7 @@ use crate::text::{Page, Tone, wants_colour};
 use anyhow::{Result, anyhow, ensure};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_recorder::model::Job;
-use gpumemtrace_recorder::simulate::{Fit, FitError, Prediction, SizedRun};
+use gpumemtrace_recorder::simulate::{BatchFit, FitError, Prediction, SizedRun};
 use gpumemtrace_recorder::words::{count, counted};
 use serde_json::json;
 use std::path::PathBuf;
@@ -62,7 +62,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         .zip(&batches)
         .map(|(job, &batch)| SizedRun { model: &job.processes[job.focus()], batch });
     let sized: Vec<SizedRun> = sized.collect();
-    let fit = Fit::new(&sized, capacity).map_err(|error| anyhow!(refusal(&error, &sized)))?;
+    let fit = BatchFit::new(&sized, capacity).map_err(|error| anyhow!(refusal(&error, &sized)))?;
 
     let largest = fit.largest_batch();
     if predict.is_empty() {
@@ -110,6 +110,9 @@ fn refusal(error: &FitError, runs: &[SizedRun]) -> String {
             differ([a, b]),
             name(b)
         ),
+        FitError::OtherPrecision(runs) => {
+            format!("{}: only the first has mixed precision", differ(runs))
+        }
         FitError::NoGrowth([a, b]) => format!(
             "{} (--batch {}) takes no more memory than {} (--batch {}): are the values in the order of the paths?",
             name(b),
@@ -127,7 +130,7 @@ fn refusal(error: &FitError, runs: &[SizedRun]) -> String {
     }
 }
 
-fn basis(fit: &Fit, runs: usize) -> String {
+fn basis(fit: &BatchFit, runs: usize) -> String {
     let source = match runs {
         1 => "From one run: activations are taken to be in proportion to the batch. A second run at another size would show what does grow, and how.".to_owned(),
         _ => format!("From {runs} runs, which show how each tensor grows."),
@@ -138,7 +141,7 @@ fn basis(fit: &Fit, runs: usize) -> String {
     }
 }
 
-fn text(fit: &Fit, largest: Option<u64>, predictions: &[Prediction], runs: usize) -> String {
+fn text(fit: &BatchFit, largest: Option<u64>, predictions: &[Prediction], runs: usize) -> String {
     let mut page = Page::new(wants_colour(&std::io::stdout()));
     let card = Bytes(fit.capacity_bytes().unwrap_or(0));
     let at_most = if fit.sight().is_lower_bound() { "at most " } else { "" };

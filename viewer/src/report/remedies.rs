@@ -27,12 +27,12 @@ pub fn brief(page: &mut Page, model: &Model, remedies: &[Remedy]) {
         remedies.iter().enumerate().filter(|(at, it)| Some(*at) == best || it.replayed.is_none());
     advise(page, worded.map(|(_, it)| it.text(model)));
     if let Some(pricing) = remedies.iter().find_map(Remedy::pricing) {
-        let bound = pricing.sight.is_lower_bound().then(|| pricing.sight.sentence() + " ");
-        let note = format!(
-            "{}. {}`report --remedies` has every fix.",
-            pricing.need(),
-            bound.unwrap_or_default()
-        );
+        let note = match pricing.sight.is_lower_bound() {
+            true => {
+                "The step's end is unseen: `run --spill 32G` shows it. `report --remedies` has every fix."
+            }
+            false => "`report --remedies` has every fix, and how to make it.",
+        };
         page.paragraph(Tone::Faint, "  ", note);
     }
 }

@@ -45,7 +45,10 @@ pub(super) fn for_failure(
     if let (Some(_), Some(card_free_bytes)) = (at.room.cap_bytes, at.memory.card.free)
         && !matches!(evidence, Evidence::Leak(_))
     {
-        fixes.push(Fix::RaiseCap { allocator: at.failure.allocator(), card_free_bytes });
+        // PyTorch has a cap only if the user set one. The other pools have one unasked.
+        let is_enough = !at.failure.by_torch() && card_free_bytes >= at.room.shortfall_bytes;
+        let raise = Fix::RaiseCap { allocator: at.failure.allocator(), card_free_bytes };
+        fixes.insert(if is_enough { 0 } else { fixes.len() }, raise);
     }
     let remedy = |fix| {
         let saves_bytes = match (&fix, evidence) {
@@ -85,10 +88,19 @@ fn for_peak(at: &Circumstances, site: &Site, pass_bytes: u64, state_bytes: u64) 
     };
     let advice = at.model.pool_advice(at.failure.allocator());
     fixes.extend(advice.map(|it| Fix::ByFramework(it.for_peak)));
+    fixes.splice(0..0, slice_in_place(at));
     let pools =
         opaque_pools::find(at.model).iter().filter(|it| it.bytes > in_use / OPAQUE_POOL_DIVISOR);
     fixes.extend(pools.copied().map(Fix::ShrinkOpaquePool));
     fixes
+}
+
+/// The backward pass of an in-place change to a slice copies the whole tensor, more than once.
+fn slice_in_place(at: &Circumstances) -> Option<Fix> {
+    let is_copy = |stack| at.model.operator(stack).is_some_and(|it| it.is_for_slice_in_place);
+    let (stack, size) = (at.failure.event.stack, at.failure.requested_bytes);
+    let categories = is_copy(stack).then(|| at.model.categories_at(at.failure.position))?;
+    Some(Fix::KeepSliceUnchanged(categories.forward_line(stack, size)))
 }
 
 fn has_expandable_segments(at: &Circumstances) -> bool {

@@ -6,7 +6,7 @@ mod priced;
 use super::circumstances::Circumstances;
 use super::{Culprit, Evidence};
 use super::{IdleHolder, Leak, NeighbourFault, OpaquePool, Unexplained};
-use crate::model::{Model, Neighbour, Origin, Tally};
+use crate::model::{ForwardLine, Model, Neighbour, Origin, Tally};
 use crate::simulate::{Alteration, Price, Projection, Prospects, Sight};
 use gpumemtrace_capture::AllocatorId;
 use priced::{Candidate, Pricer};
@@ -127,6 +127,7 @@ pub(super) fn for_failure(
     });
     let comes_first = |it: &Remedy| match it.fix {
         Fix::ShortenGeneration(_) | Fix::CheckSize(_) | Fix::ReplayedSettings(_) => true,
+        Fix::KeepSliceUnchanged(_) => true,
         Fix::RaiseCap { .. } => false,
         _ => !matches!(evidence, Evidence::Peak { .. } | Evidence::Holes { .. }) || !one_fits,
     };
@@ -147,6 +148,8 @@ pub enum Fix {
     ShrinkRequest(Arc<Origin>),
     ShortenGeneration(Arc<Origin>),
     ShrinkPass(Arc<Origin>),
+    /// With the line that changes it in place, if that can be told.
+    KeepSliceUnchanged(Option<ForwardLine>),
     ShrinkState,
     LookAtDriverMemory(Tally),
     HoldLess(Arc<Origin>),

@@ -3,7 +3,7 @@
 use super::{Fix, Pricing, Remedy, Replayed};
 use crate::model::looks::TensorRole;
 use crate::model::{Failure, Model};
-use crate::simulate::{Alteration, Forecast, Price, Sight};
+use crate::simulate::{Alteration, Price, Prognosis, Sight};
 use gpumemtrace_capture::ledger::Block;
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -41,7 +41,7 @@ impl From<Alteration> for Candidate {
 
 pub(super) struct Pricer<'a> {
     model: &'a Model,
-    forecast: Forecast,
+    prognosis: Prognosis,
     pricing: Arc<Pricing>,
     has_failed: bool,
 }
@@ -49,20 +49,20 @@ pub(super) struct Pricer<'a> {
 impl<'a> Pricer<'a> {
     /// `blocks` are those in use at the failure, or else at the peak.
     pub fn new(model: &'a Model, failure: Option<&Failure>, blocks: &[&Block]) -> Option<Self> {
-        let forecast = Forecast::new(model, failure)?;
+        let prognosis = Prognosis::new(model, failure)?;
         let (batch, has_half_weights) = seen_by_looks(model, blocks);
-        let mut prospects = forecast.prospects();
+        let mut prospects = prognosis.prospects();
         prospects.is_mixed_or_half |= has_half_weights == Some(true);
         let pricing = Arc::new(Pricing {
-            sight: forecast.sight(),
-            need_bytes: forecast.need_bytes(),
-            room_bytes: forecast.room_bytes(),
-            unchanged: forecast.projection(),
+            sight: prognosis.sight(),
+            need_bytes: prognosis.need_bytes(),
+            room_bytes: prognosis.room_bytes(),
+            unchanged: prognosis.projection(),
             batch,
             knows_precision: has_half_weights.is_some(),
             prospects,
         });
-        Some(Self { model, forecast, pricing, has_failed: failure.is_some() })
+        Some(Self { model, prognosis, pricing, has_failed: failure.is_some() })
     }
 
     pub fn sight(&self) -> Sight {
@@ -70,7 +70,7 @@ impl<'a> Pricer<'a> {
     }
 
     pub fn remedy(&self, parts: &[Candidate]) -> Remedy {
-        let price = self.forecast.price(&alterations(parts));
+        let price = self.prognosis.price(&alterations(parts));
         let fix = match parts {
             [one] => one.fix.clone(),
             _ => Fix::Together(parts.iter().map(|it| it.fix.clone()).collect()),
@@ -101,7 +101,7 @@ impl<'a> Pricer<'a> {
         };
         let ranks = if world > 1 { vec![world] } else { RANKS.to_vec() };
         let shards = ranks.into_iter().filter(|_| it.trains && !it.is_sharded);
-        let can_expand = self.has_failed && self.forecast.could_expand_segments(self.model);
+        let can_expand = self.has_failed && self.prognosis.could_expand_segments(self.model);
         let cards = if world > 1 { 1 } else { 1 + idle_cards(self.model) };
         vec![
             only_if(it.unconsumed.is_some(), Alteration::NoGrad),

@@ -104,6 +104,7 @@ fn accumulate(scenario: &mut Scenario) {
 
 /// The scores for each word, their copies and their gradients all shrink to one chunk's.
 fn chunk_loss(scenario: &mut Scenario) {
+    let weights = SizeSet::of(scenario.having(TensorUse::Weight));
     let mut added = Vec::new();
     for pass in scenario.passes.clone() {
         let lives = scenario.born_between(pass.start, pass.end);
@@ -124,8 +125,6 @@ fn chunk_loss(scenario: &mut Scenario) {
         let layers = scenario.lives[lives.start..head].iter().filter(|it| it.layer.is_some());
         let ends = layers.map(|it| it.died).filter(|&tick| tick > pass.forward_end());
         let end = ends.fold(pass.end, f64::min);
-        let weights = SizeSet::of(scenario.having(TensorUse::Weight));
-        let head_start = scenario.lives[head].born;
         let lives = head..scenario.born_between(0.0, end).end;
         let mut has_gradient = false;
         for life in scenario.lives[lives].iter_mut() {
@@ -137,7 +136,7 @@ fn chunk_loss(scenario: &mut Scenario) {
                 && weights.has(life.size)
             {
                 // Each chunk has a gradient for the head's weight, which is added to the first.
-                has_gradient = life.born > head_start;
+                has_gradient = true;
                 added.push(Life {
                     usage: TensorUse::BackwardScratch,
                     ..life.twin(life.born, life.born + 0.5)

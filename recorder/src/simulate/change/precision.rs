@@ -9,8 +9,9 @@ use rustc_hash::FxHashSet;
 
 /// A tensor this many times smaller than the one before it is a statistic, not a result.
 const STATISTICS_DIVISOR: u64 = 16;
-/// A product that is this many times smaller than its weight's operator's last result is no new input.
-const VECTOR_DIVISOR: u64 = 16;
+
+/// About how long a local variable keeps a tensor that nothing else needs.
+const LOCAL_TICKS: f64 = 4.0;
 
 /// The types of one forward pass, as it goes.
 #[derive(Default)]
@@ -24,8 +25,7 @@ struct Flow {
 }
 
 pub(super) fn apply(scenario: &mut Scenario) {
-    let weights: Vec<Life> = scenario.having(TensorUse::Weight).copied().collect();
-    let mean = crate::total(weights.iter().map(|it| it.size)) / weights.len().max(1) as u64;
+    let matrices = scenario.matrices();
     let mut added = Vec::new();
     for pass in scenario.passes.clone() {
         let lives = scenario.born_between(pass.start, pass.end);
@@ -51,8 +51,6 @@ pub(super) fn apply(scenario: &mut Scenario) {
             flow.step(scenario, index, &recorded[..], lives.start, &mut added);
         }
         // Each weight's copy is made as it is first used, and lasts until its gradient is due.
-        let matrices = weights.iter().filter(|it| it.size >= mean / VECTOR_DIVISOR);
-        let matrices: Vec<_> = matrices.collect();
         let (first, last) = pass.backward.unwrap_or((pass.end, pass.end));
         for (number, weight) in matrices.iter().enumerate().filter(|_| !products.is_empty()) {
             let user = products[number * products.len() / matrices.len()];
@@ -60,7 +58,7 @@ pub(super) fn apply(scenario: &mut Scenario) {
             let died = if first == NEVER { NEVER } else { last - (last - first) * way + 0.5 };
             let usage = if pass.backward.is_some() { TensorUse::Saved } else { TensorUse::Passing };
             added.push(Life {
-                size: weight.size / 2,
+                size: weight / 2,
                 scales: false,
                 usage,
                 ..user.twin(user.born - INSTANT, died)
@@ -101,9 +99,8 @@ impl Flow {
                 if let Some((input, recorded, true)) = before {
                     // What the product saves is its own copy, and the original can go.
                     self.source = Some(recorded);
-                    let is_own_result = scenario.traits(&recorded).saves_result;
-                    if !is_own_result {
-                        scenario.lives[input].died = recorded.died.min(life.born + 4.0);
+                    if !scenario.traits(&recorded).saves_result {
+                        scenario.lives[input].died = recorded.died.min(life.born + LOCAL_TICKS);
                     }
                 } else if kind != OperatorKind::Weighted
                     || before.is_some_and(|it| scenario.traits(&it.1).operator != kind)
@@ -122,11 +119,10 @@ impl Flow {
             OperatorKind::Precise | OperatorKind::Loss => {
                 if let Some((input, recorded, false)) = before {
                     // The operator reads a float32 copy, which it saves in place of the original.
-                    scenario.lives[input].died = recorded.died.min(life.born + 4.0);
-                    let saves_input = recorded.usage == TensorUse::Saved;
-                    let died = if saves_input { recorded.died } else { life.born + 0.5 };
-                    if !saves_input {
-                        scenario.lives[input].died = recorded.died;
+                    let mut died = life.born + 0.5;
+                    if recorded.usage == TensorUse::Saved {
+                        (scenario.lives[input].died, died) =
+                            (recorded.died.min(life.born + LOCAL_TICKS), recorded.died);
                     }
                     added.push(Life {
                         layer: life.layer,

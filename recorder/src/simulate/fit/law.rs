@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn a_padded_block_does_not_bend_the_law() {
-        let padded = |n| (n << 22) + if n == 4 { 900 << 10 } else { 0 };
+        let padded = |n: u64| (n << 22) + if n == 4 { 900 << 10 } else { 0 };
         assert_eq!(predicted(padded, &[2, 4], 64), 64 << 22);
     }
 }

@@ -5,12 +5,11 @@
 
 mod law;
 
-use super::forecast::Forecast;
+use super::prognosis::Prognosis;
 use super::scenario::{Scenario, Sight, TensorUse};
 use super::workload::Route;
 use crate::model::{Card, Model};
 use crate::total;
-use gpumemtrace_pool::PAGE;
 use law::Law;
 use rustc_hash::FxHashMap;
 
@@ -19,7 +18,7 @@ const UNMATCHED_DIVISOR: u64 = 4;
 /// Their weights are equal to one part in this many, which allows for a table of positions.
 const WEIGHTS_DIVISOR: u64 = 20;
 /// The largest batch leaves one part in this many of the room for what a replay cannot see.
-const MARGIN_DIVISOR: u64 = 100;
+const MARGIN_DIVISOR: u64 = 50;
 const LARGEST_BATCH: u64 = 1 << 32;
 
 /// A run, and the batch or other size that it had.
@@ -42,6 +41,8 @@ pub enum FitError {
         runs: [usize; 2],
         percent: u64,
     },
+    /// The first has mixed precision, and the second has not.
+    OtherPrecision([usize; 2]),
     /// The first, at the smaller batch, needed at least as much.
     NoGrowth([usize; 2]),
     /// No tensor could be told to depend on the batch.
@@ -60,9 +61,9 @@ pub struct Prediction {
     pub fits: Option<bool>,
 }
 
-pub struct Fit {
-    forecast: Forecast,
-    /// For each of the forecast's lives.
+pub struct BatchFit {
+    prognosis: Prognosis,
+    /// For each of the prognosis's lives.
     laws: Vec<Law>,
     capacity: Option<u64>,
     outside: u64,
@@ -119,7 +120,7 @@ fn outside(card: &Card, is_alone: bool) -> u64 {
     card.used().map_or(card.own(), |used| used.saturating_sub(others)).saturating_sub(held)
 }
 
-impl Fit {
+impl BatchFit {
     /// For a card of `capacity` bytes, or else for the one that the largest run had.
     pub fn new(recordings: &[SizedRun], capacity: Option<u64>) -> Result<Self, FitError> {
         let mut order: Vec<usize> = (0..recordings.len()).collect();
@@ -135,10 +136,10 @@ impl Fit {
                 .fatal_failure()
                 .map(|it| &model.failures()[it])
                 .filter(|it| !it.was_survived());
-            let forecast = Forecast::new(model, failure).ok_or(FitError::NoRequests(index))?;
-            runs.push((index, Sizes::of(&forecast.whole.least), forecast));
+            let prognosis = Prognosis::new(model, failure).ok_or(FitError::NoRequests(index))?;
+            runs.push((index, Sizes::of(&prognosis.whole.least), prognosis));
         }
-        let weights = |it: &Forecast| {
+        let weights = |it: &Prognosis| {
             let (scenario, peak) = (&it.whole.least, it.whole.least.peak().1);
             total(
                 scenario
@@ -160,6 +161,11 @@ impl Fit {
                     return Err(FitError::OtherCode { runs, percent });
                 }
             }
+            let [a_is_mixed, b_is_mixed] =
+                [smaller, larger].map(|it| it.whole.least.any_stack(|it| it.is_under_autocast));
+            if a_is_mixed != b_is_mixed {
+                return Err(FitError::OtherPrecision(if a_is_mixed { [*a, *b] } else { [*b, *a] }));
+            }
             let made = |sizes: &Sizes| total(sizes.largest.values().copied());
             if made(a_sizes) >= made(b_sizes) && is_whole(larger) {
                 return Err(FitError::NoGrowth([*a, *b]));
@@ -169,8 +175,8 @@ impl Fit {
         // A run that died in its first step shows some sizes, but another is the one to replay.
         let base =
             runs.iter().rposition(|it| is_whole(&it.2)).unwrap_or(runs.len().saturating_sub(1));
-        let (index, own, forecast) = runs.get(base).ok_or(FitError::NoRequests(0))?;
-        let scenario = &forecast.whole.least;
+        let (index, own, prognosis) = runs.get(base).ok_or(FitError::NoRequests(0))?;
+        let scenario = &prognosis.whole.least;
         let law = |(life, identity): (&super::scenario::Life, Identity)| {
             let alike = runs
                 .iter()
@@ -191,7 +197,7 @@ impl Fit {
         let largest = &runs[runs.len() - 1].2;
         let outside = outside(&largest.card, capacity.is_some());
         let had = largest.room_bytes().map(|room| room.saturating_add(outside));
-        Ok(Self { laws, capacity: capacity.or(had), outside, forecast: runs.swap_remove(base).2 })
+        Ok(Self { laws, capacity: capacity.or(had), outside, prognosis: runs.swap_remove(base).2 })
     }
 
     pub fn capacity_bytes(&self) -> Option<u64> {
@@ -204,11 +210,11 @@ impl Fit {
     }
 
     pub fn sight(&self) -> Sight {
-        self.forecast.sight()
+        self.prognosis.sight()
     }
 
     fn scenario(&self, batch: u64) -> Scenario {
-        let mut scenario = self.forecast.whole.least.clone();
+        let mut scenario = self.prognosis.whole.least.clone();
         for (life, law) in scenario.lives.iter_mut().zip(&self.laws) {
             life.size = law.at(batch as f64).round() as u64;
         }
@@ -221,28 +227,20 @@ impl Fit {
     }
 
     fn fits_in(&self, batch: u64, room: u64) -> bool {
-        let scenario = self.scenario(batch);
-        scenario.peak().0 <= room
-            && self.forecast.policy.run(&scenario.workload(), room).refused.is_none()
+        self.scenario(batch).fits(self.prognosis.policy, room)
     }
 
     pub fn predict(&self, batch: u64) -> Prediction {
-        let mut scenario = self.scenario(batch);
-        let (policy, workload) = (self.forecast.policy, scenario.workload());
-        let unlimited = policy.run(&workload, u64::MAX);
-        let least = match unlimited.refused {
-            None => {
-                policy.least_room(&workload, scenario.peak().0.saturating_sub(PAGE), unlimited.peak)
-            }
-            Some(_) => scenario.peak().0,
-        };
+        let (mut scenario, policy) = (self.scenario(batch), self.prognosis.policy);
+        let least = scenario.least_room(policy).unwrap_or_else(|| scenario.peak().0);
+        let fits = self.room().map(|room| scenario.fits(policy, room));
         scenario.lives.retain(|life| life.route == Route::Tensor);
-        let fits = self.room().map(|room| self.fits_in(batch, room));
+        let in_blocks = policy.run(&scenario.workload(), u64::MAX).most_in_blocks;
         Prediction {
             batch,
-            tensor_bytes: scenario.peak().0.max(unlimited.most_in_blocks),
+            tensor_bytes: scenario.peak().0.max(in_blocks),
             card_bytes: least.saturating_add(self.outside),
-            fits: fits.filter(|&fits| !fits || is_whole(&self.forecast)),
+            fits: fits.filter(|&fits| !fits || is_whole(&self.prognosis)),
         }
     }
 
@@ -261,6 +259,6 @@ impl Fit {
     }
 }
 
-fn is_whole(forecast: &Forecast) -> bool {
-    !forecast.sight().is_lower_bound()
+fn is_whole(prognosis: &Prognosis) -> bool {
+    !prognosis.sight().is_lower_bound()
 }

@@ -18,8 +18,11 @@ pub(super) use traits::Traits;
 pub(super) use unseen::Completion;
 pub use unseen::Sight;
 
+use super::demand;
+use super::policy::Policy;
 use super::workload::{Request, Route, Step, Workload};
 use crate::model::Purpose;
+use gpumemtrace_pool::PAGE;
 use std::sync::Arc;
 
 /// The end of a tensor that outlives the scenario.
@@ -138,6 +141,27 @@ impl Scenario {
     pub fn peak(&self) -> (u64, f64) {
         let levels = self.levels().into_iter().zip(&self.lives).rev();
         levels.max_by_key(|it| it.0).map_or((0, 0.0), |(bytes, life)| (bytes, life.born))
+    }
+
+    /// With all that it asks for, the dispensable too.
+    pub fn fits(&self, policy: Policy, room: u64) -> bool {
+        let workload = self.workload();
+        demand(&workload).1 <= room && policy.run(&workload, room).refused.is_none()
+    }
+
+    /// The same without what the program would do without. `None` if there is nothing of the kind.
+    pub fn stripped(&self) -> Option<Self> {
+        let lives = self.lives.iter().filter(|life| !self.traits(life).is_dispensable);
+        let lives: Vec<Life> = lives.copied().collect();
+        (lives.len() < self.lives.len()).then(|| Self { lives, ..self.clone() })
+    }
+
+    /// The least room that was seen to do. `None` if none does.
+    pub fn least_room(&self, policy: Policy) -> Option<u64> {
+        let workload = self.workload();
+        let (unlimited, too_small) =
+            (policy.run(&workload, u64::MAX), demand(&workload).1.saturating_sub(PAGE));
+        unlimited.refused.is_none().then(|| policy.least_room(&workload, too_small, unlimited.peak))
     }
 
     /// Its requests, for an allocator to serve.

@@ -75,7 +75,7 @@ pub(super) fn finish(scenario: &mut Scenario, failure: f64) -> bool {
     let growth = Growth::new(&scenario.lives, &pairing.pairs);
     let end =
         if pairing.is_same_place { pairing.earlier.end } else { pairing.earlier.forward_end() };
-    let rest = resume + 1..scenario.born_between(0.0, end).end;
+    let rest = resume + 1..scenario.born_between(0.0, end).end.max(resume + 1);
     let added = match pairing.is_same_place {
         true => repeat_step(scenario, &pairing, rest, shift),
         false => repeat_forward(scenario, &pairing, rest, shift),

@@ -34,6 +34,8 @@ pub(in crate::simulate) struct Traits {
     pub recomputes: bool,
     /// Its operator saves its result for the backward pass, and not its argument.
     pub saves_result: bool,
+    /// The program does without it where there is no room.
+    pub is_dispensable: bool,
     pub keeps_cache: bool,
     pub brings_data: bool,
     pub makes_state: bool,
@@ -86,6 +88,7 @@ impl Traits {
             operators.extend(named.map(str::to_owned));
         }
         let is_on_host = natives.iter().any(|it| torch_training::allocates_on_host(it));
+        let makes_tensor = natives.iter().any(|it| torch_training::makes_tensor(it));
         let buffer = calls().find_map(|(function, file)| torch::buffer_use(function, file));
         let purpose = model.sites().purpose(stack);
         let in_model = frames.iter().rposition(is_forward).filter(|_| purpose == Purpose::Forward);
@@ -108,6 +111,9 @@ impl Traits {
             recomputes: purpose == Purpose::Backward
                 && frames.iter().any(|it| it.kind == FrameKind::Python && is_forward(it)),
             saves_result: operator.is_some_and(torch_training::saves_result),
+            is_dispensable: operators
+                .first()
+                .is_some_and(|it| torch_training::is_dispensable(it, makes_tensor)),
             keeps_cache: any_file(transformers::keeps_attention_cache),
             brings_data: any_file(torch::loads_data) || operator.is_some_and(torch::brings_data),
             makes_state: operator.is_none_or(torch::makes_state),
@@ -116,7 +122,7 @@ impl Traits {
             is_training_step: calls()
                 .any(|(function, _)| torch_training::is_training_step(function)),
             trains_adapters: any_file(torch_training::trains_adapters),
-            key: hash((Vec::from_iter(inner.iter().map(function_of)), &operators)),
+            key: hash((Vec::from_iter(inner.iter().map(function_of)), &operators, makes_tensor)),
             lines: hash(&frames),
             callers: outer.iter().map(|it| (function_of(it), line(it))).collect(),
             users_function: frames.iter().find(|it| it.role == Role::User).map(function_of),

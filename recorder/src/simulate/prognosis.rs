@@ -2,7 +2,7 @@
 
 use super::change::Alteration;
 use super::policy::Policy;
-use super::scenario::{Completion, Life, NEVER, Scenario, Sight};
+use super::scenario::{Completion, Scenario, Sight};
 use super::workload::{Birth, Route, Step, Workload};
 use super::{CapacitySource, ROUNDING_BYTES, capacity, recorded_policy, workloads};
 use crate::model::{Card, Failure, Model, Moment, State};
@@ -23,9 +23,17 @@ const CURVE_POINTS: usize = 512;
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Projection {
-    /// Times since the trace began, each with the most in use until the next. Past a failure, time
-    /// is taken to go on as before it.
-    pub points: Vec<(u64, u64)>,
+    /// Evenly spaced in allocations and frees, and the same for every change.
+    pub points: Vec<CurvePoint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CurvePoint {
+    /// Its position and time in the trace. `None` past a failure.
+    pub moment: Option<(u64, u64)>,
+    /// The most in use until the next.
+    pub bytes: u64,
 }
 
 /// What a replay says of a change.
@@ -42,19 +50,19 @@ pub struct Price {
     pub curve: Projection,
 }
 
-pub(crate) struct Forecast {
+pub(crate) struct Prognosis {
     pub(super) whole: Completion,
     pub(super) policy: Policy,
     /// What the program's requests may take: at least, and at most. `None` if that is not known.
     pub(super) room: Option<RangeInclusive<u64>>,
     /// The card at the end of the replayed events.
     pub(super) card: Card,
-    /// The tick and time of each recorded allocation.
-    clock: Vec<(f64, u64)>,
+    /// The tick of each recorded allocation, with its position and time.
+    clock: Vec<(f64, (u64, u64))>,
     need_bytes: u64,
 }
 
-impl Forecast {
+impl Prognosis {
     /// Around a failure, or else the peak. `None` where there is no model of the allocator.
     pub fn new(model: &Model, at: Option<&Failure>) -> Option<Self> {
         let all = model.trace().positions();
@@ -87,28 +95,26 @@ impl Forecast {
         let policy = recorded_policy(model.trace(), &workload);
         let whole = Completion::of(Scenario::recorded(model, &workload, first));
         let recorded = workload.births.iter().filter(|it| it.serial >= first);
-        let clock = recorded.map(|it| (it.step as f64, it.time)).collect();
+        let clock = recorded.map(|it| (it.step as f64, (it.serial + 1, it.time))).collect();
         let need_bytes = whole.least.peak().0;
-        let mut forecast =
+        let mut prognosis =
             Self { whole, policy, room: room(&workload, &card), card, clock, need_bytes };
         if failure.is_some() {
-            forecast.fail_as_recorded();
+            prognosis.fail_as_recorded();
         }
-        Some(forecast)
+        Some(prognosis)
     }
 
     /// A replay that starts late packs the earlier blocks better than the run did, and then fits
     /// where the run failed. It must not.
     fn fail_as_recorded(&mut self) {
-        let (Some(room), workload) = (self.room.clone(), self.whole.least.workload()) else {
-            return;
-        };
-        let run = self.policy.run(&workload, *room.end());
-        if run.refused.is_none() {
-            let least =
-                self.policy.least_room(&workload, self.need_bytes.saturating_sub(PAGE), run.peak);
-            let most = least.saturating_sub(PAGE);
-            self.room = Some(most.min(*room.start())..=most);
+        let scenario = &self.whole.least;
+        if let Some(room) =
+            self.room.clone().filter(|room| scenario.fits(self.policy, *room.start()))
+            && let Some(least) = scenario.least_room(self.policy)
+        {
+            let most = least.saturating_sub(PAGE).min(*room.start());
+            self.room = Some(most..=most);
         }
     }
 
@@ -147,13 +153,10 @@ impl Forecast {
             true => Policy::Torch { expandable: true, max_split_mib: None },
             false => self.policy,
         };
-        let fits_in = |scenario: &Scenario, room: u64| {
-            scenario.peak().0 <= room && policy.run(&scenario.workload(), room).refused.is_none()
-        };
         let most = most.as_ref().map(|most| altered(most, changes));
         let is_exact = !self.whole.sight.is_lower_bound();
         let most = most.as_ref().or(is_exact.then_some(&least));
-        let surely_fits_in = |room| most.is_some_and(|most| fits_in(most, room));
+        let surely_fits_in = |room| most.is_some_and(|most| most.fits(policy, room));
         let (fits, is_tight) = self.room.clone().map_or((None, false), |room| {
             let (low, high) = room.into_inner();
             if surely_fits_in(low - low / TIGHT_DIVISOR) {
@@ -161,7 +164,9 @@ impl Forecast {
             } else if surely_fits_in(low) {
                 (Some(true), true)
             } else {
-                (((is_exact && low == high) || !fits_in(&least, high)).then_some(false), false)
+                let stripped = least.stripped();
+                let may_fit = stripped.as_ref().unwrap_or(&least).fits(policy, high);
+                ((!may_fit).then_some(false), false)
             }
         });
         let saves_bytes = self.need_bytes.saturating_sub(peak_bytes);
@@ -169,23 +174,23 @@ impl Forecast {
     }
 
     fn curve(&self, scenario: &Scenario, levels: &[u64]) -> Projection {
-        let (Some(&(first, began)), Some(&(last, ended))) = (self.clock.first(), self.clock.last())
+        let (Some(&(first, _)), Some(last)) = (self.clock.first(), self.whole.least.lives.last())
         else {
             return Projection::default();
         };
-        let pace = ended.saturating_sub(began) as f64 / (last - first).max(1.0);
-        let time = |tick: f64| {
-            let (known, time) =
-                self.clock[self.clock.partition_point(|it| it.0 <= tick).saturating_sub(1)];
-            time.saturating_add(if tick > last { ((tick - known) * pace) as u64 } else { 0 })
+        let length = (last.born + 1.0 - first) / CURVE_POINTS as f64;
+        let point = |index: usize| {
+            let tick = first + index as f64 * length;
+            let lives = scenario.born_between(tick, tick + length);
+            let lives =
+                if lives.is_empty() { lives.start.saturating_sub(1)..lives.start } else { lives };
+            let known = self.clock.get(self.clock.partition_point(|it| it.0 < tick));
+            CurvePoint {
+                moment: known.map(|it| it.1),
+                bytes: levels[lives].iter().copied().max().unwrap_or(0),
+            }
         };
-        let since = scenario.born_between(first, NEVER);
-        let length = since.len().div_ceil(CURVE_POINTS).max(1);
-        let parts = scenario.lives[since.clone()].chunks(length).zip(levels[since].chunks(length));
-        let point = |(lives, levels): (&[Life], &[u64])| {
-            (time(lives[0].born), levels.iter().copied().max().unwrap_or(0))
-        };
-        Projection { points: parts.map(point).collect() }
+        Projection { points: (0..CURVE_POINTS).map(point).collect() }
     }
 }
 
