@@ -15,6 +15,7 @@ pub enum View {
     Gpus,
     Diff,
     Transfers,
+    Remedies,
 }
 
 impl View {
@@ -28,6 +29,7 @@ impl View {
         Self::Gpus,
         Self::Diff,
         Self::Transfers,
+        Self::Remedies,
     ];
 }
 
@@ -94,6 +96,8 @@ pub enum Command {
     SwitchAxis,
     RecolourMap,
     SelectBlock(u64),
+    /// Draws the curve of the remedy with this index over the timeline.
+    Project(usize),
     ToggleNode(u64),
     FlipTree,
     TogglePython,
@@ -145,6 +149,7 @@ impl Command {
             Tab => Self::CycleView(1),
             BackTab => Self::CycleView(-1),
             Char(digit @ '1'..='9') => Self::Show(*View::ALL.get(digit as usize - '1' as usize)?),
+            Char('w') => Self::Show(View::Remedies),
             Left => moved(-stride),
             Right => moved(stride),
             Char('h') => moved(-1),

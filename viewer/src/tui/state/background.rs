@@ -82,6 +82,7 @@ impl App {
         let time = wall_clock.checked_sub(now.process().started_unix_ns);
         if !is_same_process || old.device != self.subject.device {
             self.marks.clear();
+            self.projected = None;
             self.selected_address = None;
         }
         if !is_same_process || old.has_time_axis() != self.subject.has_time_axis() {

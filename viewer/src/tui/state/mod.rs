@@ -3,6 +3,7 @@
 mod background;
 mod filter;
 mod present;
+mod remedies;
 mod sources;
 mod subject;
 mod task;
@@ -18,6 +19,7 @@ use super::theme::Theme;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_recorder::Error;
 use gpumemtrace_recorder::analysis::{Cause, Failure};
+use gpumemtrace_recorder::diagnosis::Remedy;
 use gpumemtrace_recorder::model::{Grouping, Model, Moment, Record, Site, Timeline, TreeShape};
 use rustc_hash::{FxHashMap, FxHashSet};
 use sources::Sources;
@@ -45,6 +47,8 @@ pub struct App {
     /// An index into [`SPEEDS`].
     pub speed: usize,
     pub marks: Vec<Mark>,
+    /// The remedy whose curve lies over the timeline.
+    pub projected: Option<Remedy>,
 
     pub view: View,
     pub shows_help: bool,
@@ -96,6 +100,7 @@ impl App {
             playing: None,
             speed: travel::NORMAL_SPEED,
             marks: Vec::new(),
+            projected: None,
             view: View::Overview,
             shows_help: false,
             notice: None,
@@ -190,7 +195,7 @@ impl App {
         match command {
             Command::Help => self.shows_help = true,
             Command::Back => {
-                self.is_typing = false;
+                (self.is_typing, self.projected) = (false, None);
                 self.edit_filter(String::clear);
             }
             Command::Show(view) => self.view = view,
@@ -232,6 +237,7 @@ impl App {
             Command::TogglePython => self.python_only ^= true,
             Command::SelectBlock(address) => self.selected_address = Some(address),
             Command::ToggleNode(key) => _ = self.toggled.remove(&key) || self.toggled.insert(key),
+            Command::Project(index) => self.project(index),
             Command::FlipTree => {
                 self.shape.bottom_up ^= true;
                 self.selections.remove(&View::Tree);

@@ -228,6 +228,8 @@ pub struct Findings {
 impl Findings {
     /// `earlier` has the steps of the last reading of the same process.
     pub fn of(model: &Model, earlier: &[(u64, u64)]) -> Self {
+        // The model remembers them.
+        gpumemtrace_recorder::diagnosis::Remedy::for_peak(model);
         Self { steps: model.step_starts_after(earlier), bad_frees: model.bad_frees() }
     }
 }

@@ -1,6 +1,7 @@
 //! Drives the state and the drawing with real key and mouse events, without a terminal.
 
 mod behaviour;
+mod remedies;
 mod screens;
 mod traces;
 

@@ -16,11 +16,14 @@ use ratatui::text::{Line, Span};
 
 pub fn tabs(canvas: &mut Canvas, area: Rect, app: &App) {
     let theme = canvas.theme;
-    let names: usize = View::ALL.iter().map(|&view| page(view).title.len() + 3).sum();
+    // The view after the ninth has a letter, and gives up its title first.
+    let names: usize = View::ALL.iter().take(9).map(|&view| page(view).title.len() + 3).sum();
     let spare = usize::from(area.width).checked_sub(names + 1);
-    let pad = if spare.is_some_and(|spare| spare >= View::ALL.len()) { " " } else { "" };
+    let for_letter = page(View::Remedies).title.len() + 3;
+    let pad = if spare >= Some(for_letter + View::ALL.len()) { " " } else { "" };
     let mut rest = area;
-    for (number, &view) in (1..).zip(View::ALL) {
+    for (number, &view) in "123456789w".chars().zip(View::ALL) {
+        let spare = spare.filter(|&spare| view != View::Remedies || spare >= for_letter);
         let title = page(view).title;
         let tab = match (view == app.view, spare) {
             (true, _) => Line::styled(format!(" {number} {title} "), theme.accent().reversed()),
@@ -30,6 +33,9 @@ pub fn tabs(canvas: &mut Canvas, area: Rect, app: &App) {
                 format!("{title}{pad}").into(),
             ]),
         };
+        if view == View::Remedies && view != app.view && tab.width() > rest.width.into() {
+            break;
+        }
         canvas.controls.on_click(split_left(rest, tab.width() as u16).0, Command::Show(view));
         rest = canvas.write(rest, tab);
     }

@@ -10,6 +10,7 @@ mod map;
 mod map_block;
 mod map_grid;
 mod overview;
+mod remedies;
 mod timeline;
 mod transfers;
 mod tree;
@@ -43,6 +44,7 @@ fn page(view: View) -> Page {
         View::Gpus => gpus::PAGE,
         View::Diff => diff::PAGE,
         View::Transfers => transfers::PAGE,
+        View::Remedies => remedies::PAGE,
     }
 }
 

@@ -103,6 +103,8 @@ pub fn legend(canvas: &mut Canvas, area: Rect, app: &App, grouping: Grouping) {
 fn key_line(theme: Theme, app: &App, stride: Option<usize>) -> Line<'static> {
     let reserved = app.present.memory().map_or(0, |memory| memory.card.reserved());
     let mut line = Line::from(format!("─── {:>8} reserved", Bytes(reserved)));
+    let projected = app.projected.as_ref().and_then(|remedy| remedy.title(app.model()));
+    line.extend(projected.map(|it| Span::styled(format!("  {} {it}", chart::CURVE), theme.good())));
     if app.model().ledger().totals().managed.peak_bytes > 0 {
         let managed = app.present.snapshot.apart.iter().filter(|it| it.kind == MemoryKind::Managed);
         let bytes = Bytes(managed.map(|block| block.size).fold(0, u64::saturating_add));

@@ -13,6 +13,8 @@ use ratatui::text::Line;
 
 /// The width of the sizes at the left.
 const GUTTER: u16 = 9;
+/// A remedy's curve.
+pub const CURVE: char = '●';
 /// The series, and the rest above them.
 const BANDS: usize = Theme::SERIES + 1;
 
@@ -50,6 +52,14 @@ pub fn draw(canvas: &mut Canvas, area: Rect, app: &App) -> Option<usize> {
     let axis = Axis { app, range: app.window(), width };
     let cursor = axis.column(app.at);
     chart.letters(cursor);
+    let mut projected = vec![None; width];
+    for (at, bytes) in app.projected_curve() {
+        axis.column(at).into_iter().for_each(|x| projected[x] = projected[x].max(Some(bytes)));
+    }
+    for (x, bytes) in projected.into_iter().enumerate().filter_map(|(x, it)| Some((x, it?))) {
+        let y = chart.row_of(bytes.min(top));
+        chart.canvas.put(plot, x, y, CURVE, theme.good().bold());
+    }
     if let Some(x) = cursor {
         chart.cursor(x, columns[x].in_use);
     }
