@@ -11,7 +11,7 @@ def cargo(*arguments: str) -> str:
 
 linked = cargo("tree", "--workspace", "--edges=normal,no-proc-macro", "--prefix=none")
 names = {" ".join(line.split()[:2]) for line in linked.splitlines()}
-users: dict[str, list[str]] = {}
+users = {Path("viewer/page/uplot/LICENSE").read_text().strip(): ["uPlot"]}
 for package in json.loads(cargo("metadata", "--format-version=1"))["packages"]:
     name = f"{package['name']} v{package['version']}"
     if name not in names or package["source"] is None:

@@ -43,16 +43,48 @@ pub enum Tone {
 pub struct Page {
     text: String,
     colour: bool,
+    /// In place of `text`, for a medium that wraps and colours by itself.
+    passages: Option<Vec<Passage>>,
+}
+
+/// A line, a paragraph or a section's title, as it was put on a page.
+pub struct Passage {
+    pub tone: Tone,
+    pub is_title: bool,
+    pub lead: String,
+    pub text: String,
 }
 
 impl Page {
     const WIDTH: usize = 100;
 
     pub fn new(colour: bool) -> Self {
-        Self { text: String::new(), colour }
+        Self { text: String::new(), colour, passages: None }
+    }
+
+    pub fn unwrapped() -> Self {
+        Self { passages: Some(Vec::new()), ..Self::new(false) }
+    }
+
+    /// False if this page is not an unwrapped one.
+    fn keep(&mut self, tone: Tone, is_title: bool, lead: &str, text: &str) -> bool {
+        let passage = || Passage {
+            tone,
+            is_title,
+            lead: printable(lead).into(),
+            text: printable(text).into(),
+        };
+        self.passages.as_mut().map(|passages| passages.push(passage())).is_some()
+    }
+
+    pub fn into_passages(self) -> Vec<Passage> {
+        self.passages.unwrap_or_default()
     }
 
     pub fn line(&mut self, tone: Tone, text: impl AsRef<str>) {
+        if self.keep(tone, false, "", text.as_ref()) {
+            return;
+        }
         let text = printable(text.as_ref());
         let code = match tone {
             Tone::Plain => None,
@@ -69,7 +101,9 @@ impl Page {
 
     /// Starts a section, after an empty line.
     pub fn section(&mut self, tone: Tone, title: impl AsRef<str>) {
-        if !self.text.is_empty() {
+        if self.keep(tone, true, "", title.as_ref()) {
+            return;
+        } else if !self.text.is_empty() {
             self.text.push('\n');
         }
         self.paragraph(tone, "", title);
@@ -77,6 +111,9 @@ impl Page {
 
     /// Wraps `text`, with `lead` before its first line and as many spaces before the others.
     pub fn paragraph(&mut self, tone: Tone, lead: &str, text: impl AsRef<str>) {
+        if self.keep(tone, false, lead, text.as_ref()) {
+            return;
+        }
         let mut line = lead.to_owned();
         let mut is_empty = true;
         let words: Vec<&str> = text.as_ref().split(' ').collect();

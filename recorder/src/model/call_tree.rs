@@ -59,6 +59,23 @@ impl Model {
             root.into_iter().chain(self.sites.path(key.0, shape, python_only)).collect()
         })
     }
+
+    /// A tree of PyTorch's modules, with repeated layers folded, whose leaves are operators.
+    pub fn module_tree<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> CallTree {
+        CallTree::of(blocks, |key| {
+            let modules = self.modules_of(key.0).iter().map(|module| match &module.path {
+                path if path.name == path.class => path.name.clone(),
+                path => format!("{} ({})", path.name, path.class),
+            });
+            let mut labels: Vec<String> = modules.collect();
+            if labels.is_empty() {
+                labels.push(self.label(key, Grouping::Module));
+            }
+            labels.extend(self.operator(key.0).map(|operator| operator.name.to_string()));
+            let frame = |label: String| Frame { function: Some(label.into()), ..Frame::default() };
+            labels.into_iter().map(frame).map(Some).collect()
+        })
+    }
 }
 
 impl CallTree {

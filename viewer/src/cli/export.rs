@@ -3,23 +3,26 @@
 use super::moment::When;
 use super::output_file::{self, Output};
 use super::warn;
+use crate::report::Report;
 use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
+use gpumemtrace_recorder::diagnosis::Suppressions;
 use gpumemtrace_recorder::export::{self, TABLES, Table};
 use gpumemtrace_recorder::model::{Job, Model, Moment};
 use gpumemtrace_recorder::words;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 const EXAMPLES: &str = "\
 Examples:
+  gpumemtrace export -o report.html
   gpumemtrace export -o memory.svg
   gpumemtrace export train.gmt --format torch --at oom -o snapshot.pickle
   gpumemtrace export traces/ --format parquet -o tables/
   gpumemtrace export --format folded | flamegraph.pl > peak.svg";
 
-/// Convert to the format of another tool
+/// Write the report as a web page, or convert to the format of another tool
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -32,7 +35,7 @@ pub struct Arguments {
     /// Where to write. For parquet, a folder gets every table [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// For pprof, folded, svg and torch: the moment, as for `snapshot` [default: peak; for torch, end]
+    /// For html, pprof, folded, svg and torch: the moment, as for `snapshot` [default: peak; for html, the failure; for torch, end]
     #[arg(long, value_name = "WHEN")]
     at: Option<When>,
     /// For csv and parquet [default: allocations]
@@ -42,6 +45,8 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
+    /// The report and its charts, in one web page (.html)
+    Html,
     /// A snapshot for PyTorch's memory_viz (.pickle)
     Torch,
     /// Levels, phases and calls over time (.pftrace)
@@ -62,6 +67,7 @@ impl Format {
     fn of(file: &Path) -> Option<Self> {
         let name = file.to_string_lossy().to_ascii_lowercase().replace(".pb.gz", ".pprof");
         Some(match name.rsplit_once('.')?.1 {
+            "html" | "htm" => Self::Html,
             "pickle" | "pkl" => Self::Torch,
             "pftrace" | "perfetto" | "perfetto-trace" => Self::Perfetto,
             "pprof" => Self::Pprof,
@@ -78,8 +84,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     use Format::*;
     let file = arguments.output.as_deref().filter(|&file| file != "-");
     let format = arguments.format.or_else(|| Format::of(file?));
-    let format =
-        format.context("name a --format: torch, perfetto, pprof, folded, svg, csv or parquet")?;
+    let format = format
+        .context("name a --format: html, torch, perfetto, pprof, folded, svg, csv or parquet")?;
     let is_table = matches!(format, Csv | Parquet);
     ensure!(is_table || arguments.table.is_none(), "--table is for csv and parquet");
     ensure!(
@@ -87,14 +93,20 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         "this format holds the whole run, so --at does not apply"
     );
     ensure!(
-        file.is_some() || matches!(format, Folded | Svg | Csv) || !io::stdout().is_terminal(),
+        file.is_some()
+            || matches!(format, Html | Folded | Svg | Csv)
+            || !io::stdout().is_terminal(),
         "this format is not text: name a file with -o"
     );
     let is_chosen = |table: &&Table| arguments.table.as_ref().is_none_or(|name| name == table.name);
     let tables: Vec<&Table> = TABLES.iter().filter(is_chosen).collect();
-    let at = arguments.at.unwrap_or(if format == Torch { When::End } else { When::Peak });
 
     let job = super::load(&arguments.paths)?;
+    let at = arguments.at.unwrap_or_else(|| match format {
+        Html => telling_moment(&job.processes[job.focus()]),
+        Torch => When::End,
+        _ => When::Peak,
+    });
     match file {
         Some(folder) if format == Parquet && output_file::is_folder(folder) => {
             write_data_set(&job, &tables, folder)?;
@@ -106,6 +118,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 
 fn write(job: &Job, format: Format, table: &Table, at: When, out: &mut Output) -> Result<()> {
     match format {
+        Format::Html => {
+            let report = Report::new(job, Suppressions::default());
+            out.write_all(
+                report.html(at.find(report.diagnosis.focus)?, &at.to_string()).as_bytes(),
+            )?;
+        }
         Format::Torch => {
             let model = one_process(job);
             let dropped = export::torch(model, at.find(model)?, out)?;
@@ -137,6 +155,15 @@ fn write_data_set(job: &Job, tables: &[&Table], folder: &Path) -> Result<()> {
         output_file::write(Some(&file), job, |out| Ok(export::parquet(models, table, out)?))?;
     }
     Ok(())
+}
+
+/// The failure, else the peak, unless the size cap has dropped it.
+fn telling_moment(model: &Model) -> When {
+    match model.fatal_failure().map(|index| model.failures()[index].position) {
+        Some(position) if position >= model.trace().positions().start => When::Oom,
+        _ if model.peak_was_dropped() => When::End,
+        _ => When::Peak,
+    }
 }
 
 /// For a format that holds one process.

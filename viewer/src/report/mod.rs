@@ -3,6 +3,7 @@
 pub(crate) mod anatomy;
 mod diagnosis;
 pub mod difference;
+mod html;
 mod job;
 mod json;
 mod memory;

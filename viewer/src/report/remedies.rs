@@ -70,7 +70,13 @@ impl Report<'_> {
     /// For `report --remedies`: the whole table for the failure, or else for the peak, and how to
     /// make each change.
     pub fn remedies_text(&self, colour: bool) -> String {
-        let (mut page, model) = (Page::new(colour), self.diagnosis.focus);
+        let mut page = Page::new(colour);
+        self.all_remedies(&mut page);
+        page.into_text()
+    }
+
+    pub(super) fn all_remedies(&self, page: &mut Page) {
+        let model = self.diagnosis.focus;
         let (title, remedies) = match self.diagnosis.failure {
             Some(index) => ("What would make it fit", &Explanation::of(model, index).remedies[..]),
             None => ("What would lower the peak", Remedy::for_peak(model)),
@@ -83,13 +89,12 @@ impl Report<'_> {
                 format!("{}. {}", pricing.need(), pricing.sight.sentence()),
             );
             page.line(Tone::Plain, "");
-            table(&mut page, model, remedies, usize::MAX);
+            table(page, model, remedies, usize::MAX);
             page.line(Tone::Plain, "");
         } else if remedies.is_empty() {
             page.paragraph(Tone::Plain, "  ", NOTHING_PRICED);
         }
-        advise(&mut page, remedies.iter().map(|it| it.text(model)));
-        page.into_text()
+        advise(page, remedies.iter().map(|it| it.text(model)));
     }
 }
 

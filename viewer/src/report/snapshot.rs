@@ -13,23 +13,28 @@ use std::collections::BTreeMap;
 const MOST_SITES: usize = 10;
 const MOST_WITH_KEEPERS: usize = 5;
 
-pub fn text(model: &Model, snapshot: &Snapshot, colour: bool) -> String {
-    let mut page = Page::new(colour);
+/// The sites with their keepers, and the anatomy.
+pub(super) fn overview(page: &mut Page, model: &Model, snapshot: &Snapshot) {
     let (time, position) = (duration(snapshot.time), count(snapshot.position));
     page.section(Tone::Heading, format!("{} after {time}, at event {position}", model.name()));
     let keepers = model.keepers_by_site(snapshot.blocks(), snapshot.position);
     let sites = model.sites().group(snapshot.blocks());
     let (largest, rest) = sites.split_at(MOST_WITH_KEEPERS.min(sites.len()));
     for site in largest {
-        parts::row(&mut page, site.bytes, site.blocks, site.title());
-        parts::keepers(&mut page, site, &keepers.of(site));
+        parts::row(page, site.bytes, site.blocks, site.title());
+        parts::keepers(page, site, &keepers.of(site));
     }
-    parts::sites(&mut page, rest, MOST_SITES - MOST_WITH_KEEPERS);
+    parts::sites(page, rest, MOST_SITES - MOST_WITH_KEEPERS);
     let anatomy = model.anatomy(snapshot.blocks(), snapshot.position);
     if anatomy::is_telling(&anatomy) {
         page.section(Tone::Heading, "What that is");
-        anatomy::in_full(&mut page, model, &anatomy, MOST_SITES);
+        anatomy::in_full(page, model, &anatomy, MOST_SITES);
     }
+}
+
+pub fn text(model: &Model, snapshot: &Snapshot, colour: bool) -> String {
+    let mut page = Page::new(colour);
+    overview(&mut page, model, snapshot);
     for memory in &snapshot.devices {
         parts::card(&mut page, &parts::gpu_name(model, memory.device), &memory.card);
         holes(&mut page, model, memory);
@@ -54,7 +59,7 @@ pub fn text(model: &Model, snapshot: &Snapshot, colour: bool) -> String {
     page.into_text()
 }
 
-fn holes(page: &mut Page, model: &Model, memory: &DeviceMemory) {
+pub(super) fn holes(page: &mut Page, model: &Model, memory: &DeviceMemory) {
     let found = memory.fragmentation();
     if found.pending_free_bytes > 0 {
         let pending = Bytes(found.pending_free_bytes);

@@ -13,20 +13,25 @@ const MOST_NOTES: usize = 12;
 impl Report<'_> {
     pub fn text(&self, colour: bool) -> String {
         let mut page = Page::new(colour);
-        let model = self.diagnosis.focus;
         self.opening(&mut page);
-        memory::peak(&mut page, model, &self.within(model));
-        memory::cards(&mut page, model);
-        memory::apart(&mut page, model);
-        super::phases::text(&mut page, model);
-        self.excused(&mut page, model);
-        self.unfreed(&mut page, model);
-        self.transfers_in_brief(&mut page, model);
-        job::gpus(&mut page, self.job);
-        totals(&mut page, model);
-        super::pool::section(&mut page, model);
-        self.notes(&mut page);
+        self.evidence(&mut page);
         page.into_text()
+    }
+
+    /// All that follows the opening.
+    pub(super) fn evidence(&self, page: &mut Page) {
+        let model = self.diagnosis.focus;
+        memory::peak(page, model, &self.within(model));
+        memory::cards(page, model);
+        memory::apart(page, model);
+        super::phases::text(page, model);
+        self.excused(page, model);
+        self.unfreed(page, model);
+        self.transfers_in_brief(page, model);
+        job::gpus(page, self.job);
+        totals(page, model);
+        super::pool::section(page, model);
+        self.notes(page);
     }
 
     fn notes(&self, page: &mut Page) {
