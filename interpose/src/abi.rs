@@ -304,7 +304,9 @@ impl AllocNodeOrAddress {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct LaunchConfig {
-    geometry: [u32; 7],
+    grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
     pub stream: Handle,
 }
 

@@ -160,6 +160,13 @@ impl AttributeQuery {
     }
 }
 
+/// What a launch says of its blocks.
+#[derive(Clone, Copy)]
+pub struct LaunchShape {
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+}
+
 /// A kernel, and the two ways in which its launch can pass arguments. One of them is null.
 #[derive(Clone, Copy)]
 pub struct KernelLaunch {
@@ -168,13 +175,37 @@ pub struct KernelLaunch {
     each: *const *const u64,
     /// Keys and values, of which one is a buffer that holds all the arguments.
     extra: *const usize,
+    pub shape: LaunchShape,
+}
+
+/// The index, offset and size of each of a kernel's parameters that could hold a pointer.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KernelParameters {
+    wide: Vec<(usize, usize, usize)>,
+}
+
+impl KernelParameters {
+    /// `None` if the driver cannot describe kernels.
+    pub fn of(kernel: Handle) -> Option<Self> {
+        let all = driver::parameters(kernel)?
+            .into_iter()
+            .enumerate()
+            .map(|(index, (offset, size))| (index, offset, size));
+        Some(Self { wide: all.filter(|&(_, offset, size)| offset % 8 == 0 && size >= 8).collect() })
+    }
 }
 
 impl KernelLaunch {
     /// # Safety
     /// The arguments must be those of one launch, and the value must not outlive that call.
-    pub unsafe fn new(kernel: Handle, each: *const *const u64, extra: *const usize) -> Self {
-        Self { kernel, each, extra }
+    pub unsafe fn new(
+        kernel: Handle,
+        each: *const *const u64,
+        extra: *const usize,
+        block: [u32; 3],
+        shared_bytes: u32,
+    ) -> Self {
+        Self { kernel, each, extra, shape: LaunchShape { block, shared_bytes } }
     }
 
     pub fn kernel(self) -> Handle {
@@ -182,25 +213,38 @@ impl KernelLaunch {
     }
 
     /// Every aligned word of every argument, so that pointers inside structures are found too.
-    /// `None` if the driver cannot describe kernels.
-    pub fn words(self) -> Option<Vec<u64>> {
-        let (parameters, buffer) = (driver::parameters(self.kernel)?, self.buffer());
-        // SAFETY: there is a pointer for each of the kernel's parameters.
-        let each = unsafe { ArgList::new(self.each, parameters.len()) };
-        let mut words = Vec::new();
-        for (index, (offset, size)) in parameters.into_iter().enumerate() {
-            if offset % 8 != 0 {
+    ///
+    /// # Safety
+    /// `parameters` must be those of this launch's kernel.
+    #[inline]
+    pub unsafe fn for_each_word(self, parameters: &KernelParameters, mut visit: impl FnMut(u64)) {
+        let buffer = self.buffer();
+        for &(index, offset, size) in &parameters.wide {
+            if let Some(buffer) = buffer {
+                (offset / 8..(offset + size) / 8)
+                    .map_while(|word| buffer.get(word))
+                    .for_each(&mut visit);
                 continue;
-            } else if let Some(buffer) = buffer {
-                words.extend((offset / 8..(offset + size) / 8).map_while(|word| buffer.get(word)));
-            } else if let Some(start) = each.get(index) {
-                // SAFETY: the driver copies `size` bytes from there.
-                words.extend(unsafe { ArgList::new(start, size / 8) }.iter());
             }
+            // SAFETY: there is a pointer for each of the kernel's parameters, and the driver has
+            // copied `size` bytes from it.
+            let words = unsafe {
+                let start = ArgList::new(self.each, index + 1).get(index);
+                ArgList::new(start.unwrap_or(std::ptr::null()), size / 8)
+            };
+            words.iter().for_each(&mut visit);
         }
+    }
+
+    /// The same words, for a kernel that is looked up now.
+    pub fn words(self) -> Option<Vec<u64>> {
+        let (parameters, mut words) = (KernelParameters::of(self.kernel)?, Vec::new());
+        // SAFETY: they are this kernel's.
+        unsafe { self.for_each_word(&parameters, |word| words.push(word)) };
         Some(words)
     }
 
+    #[inline]
     fn buffer(self) -> Option<ArgList<u64>> {
         const END: usize = 0;
         const BUFFER_POINTER: usize = 1;

@@ -5,7 +5,7 @@ use crate::agent;
 use crate::layers::{Beneath, Caller, DriverRequest, LayerStack};
 use crate::session::{LiveContext, Session, ThreadState};
 use crate::threads::Guard;
-use crate::{driver, lifecycle};
+use crate::{driver, lifecycle, uses};
 use gpumemtrace_capture::ring::Outcome;
 use gpumemtrace_capture::{ContextId, Event, Op, OverheadCause, StackId};
 use gpumemtrace_stacks::{Define, Stacks, ThreadStacks};
@@ -203,6 +203,7 @@ impl Call<'_> {
         if let Some(trace) = self.session.trace {
             if self.status == OUT_OF_MEMORY {
                 self.sample_now();
+                uses::watcher().inspect(|watcher| watcher.end_period());
             }
             let duration = std::mem::take(&mut self.duration);
             trace.write(&Event { status: self.status as u16, duration, ..self.event(op) });

@@ -133,16 +133,19 @@ macro_rules! run_handler {
     (($api:ident, $layers:ident, $request:ident, $real:ident) $call:ident => $handler:expr) => {
         $crate::call::dispatch($api, ($layers, &$request), &$real, &|$call| $handler)
     };
-    (launch [$kernel:expr, $stream:expr] ($api:ident, $layers:ident, $request:ident, $real:ident)
-        $call:ident => $handler:expr) => {
-        match $crate::routine::launch($kernel, $api.stream($stream), $real) {
+    (launch [$launch:expr, $stream:expr] ($api:ident, $layers:ident, $request:ident, $real:ident)
+        $call:ident => $handler:expr) => {{
+        let (launch, stream) = ($launch, $stream);
+        match $crate::routine::launch(launch, $api.stream(stream), $real) {
             Some($crate::abi::SUCCESS) => $crate::abi::SUCCESS,
             failed => {
                 let real = || failed.unwrap_or_else($real);
-                $crate::call::dispatch($api, ($layers, &$request), &real, &|$call| $handler)
+                $crate::call::dispatch($api, ($layers, &$request), &real, &|call| {
+                    $handler(call.on(stream), launch)
+                })
             }
         }
-    };
+    }};
     (untraced ($api:ident, $layers:ident, $request:ident, $real:ident) $call:ident => $handler:expr) => {{
         let _ = $api;
         let $call = || {
@@ -157,8 +160,8 @@ macro_rules! run_handler {
 ///
 /// A handler gets a [`Call`](crate::call::Call) under the name given first. In a row marked
 /// `untraced` it gets only a closure that makes the call. A parameter with `[count]` after its type
-/// reaches it as an [`ArgList`](crate::arguments::ArgList). In a row marked `launch(kernel, stream)`
-/// it does not see the [routine](crate::routine) launches.
+/// reaches it as an [`ArgList`](crate::arguments::ArgList). In a row marked `launch(launch, stream)`
+/// it is a function of the call and that launch, and does not see the [routine](crate::routine) launches.
 ///
 /// The [request](crate::layers::DriverRequest) tells the layers what the call means, and is `Other`
 /// if left out. A stack of layers after it takes the place of those that are switched on.

@@ -24,10 +24,11 @@ mod sampling;
 mod session;
 mod trace;
 
-// Rerouting.
+// Rerouting, and watching what is used.
 mod layers;
 mod pooling;
 mod spill;
+mod uses;
 
 // Recording a call.
 mod allocators;

@@ -5,7 +5,7 @@ use crate::loader::{self, Address, Cached};
 use crate::session::{self, Session, current};
 use crate::table::ENTRIES;
 use crate::threads::{self, Guard};
-use crate::{driver, gaps, layers, pooling, spill, warn};
+use crate::{driver, gaps, layers, pooling, spill, uses, warn};
 use gpumemtrace_capture::Definition;
 use std::ffi::c_int;
 use std::path::PathBuf;
@@ -64,6 +64,7 @@ fn start() -> Option<&'static Session> {
         let apis = ENTRIES.iter().map(|entry| entry.name.to_string_lossy().into_owned());
         trace.define(&Definition::Apis([String::new()].into_iter().chain(apis).collect()));
     }
+    uses::start(session);
     layers::install(
         [spill::start(session), pooling::start(session)].into_iter().flatten().collect(),
     );
@@ -120,6 +121,7 @@ extern "C" fn after_fork_in_child() {
     threads::forget_after_fork();
     layers::abandon_after_fork();
     spill::abandon_after_fork();
+    uses::abandon_after_fork();
 }
 
 /// NVML must not be in use when its destructors run.
@@ -157,6 +159,7 @@ unsafe extern "C" fn _Exit(status: c_int) -> ! {
 
 fn finish(status: c_int) {
     if let Some(trace) = own_session().and_then(|session| session.trace) {
+        uses::watcher().inspect(|watcher| watcher.end_period());
         trace.finish(status as u8);
     }
 }

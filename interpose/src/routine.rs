@@ -1,26 +1,35 @@
-//! The short way for a launch that needs nothing but to be counted, as nearly all do.
+//! The short way for a launch that needs nothing but to be counted and have its pointers noted, as nearly all do.
 //!
 //! A launch finds our code and data out of the cache, so this touches as little of them as it can.
 
 use crate::abi::{Handle, SUCCESS, Status};
+use crate::arguments::KernelLaunch;
 use crate::threads::Guard;
-use crate::{layers, session};
-use gpumemtrace_capture::OverheadCause;
+use crate::{layers, session, uses};
+use gpumemtrace_capture::{OverheadCause, StackId};
 
 /// Makes the launch and returns its status, unless its handler has to see it first.
 #[inline(always)]
-pub fn launch(kernel: Handle, stream: Handle, real: impl FnOnce() -> Status) -> Option<Status> {
+pub fn launch(
+    launch: KernelLaunch,
+    stream: Handle,
+    real: impl FnOnce() -> Status,
+) -> Option<Status> {
     let session = session::current()?;
     let trace = session.trace?;
+    let (watcher, kernel) = (uses::watcher()?, launch.kernel());
     let guard = Guard::enter()?;
     let context = guard.existing_state(session)?.last_context().id;
     let is_routine = session.first_uses.is_recent(kernel, context, OverheadCause::Launch)
+        && watcher.knows(kernel)
+        && !session.captures.any()
         && layers::installed().is_empty()
         && !session.prefetcher.has_ranges()
         && !session.sampler.is_due();
     let status = is_routine.then(real)?;
     if status == SUCCESS {
         trace.count_launch(stream);
+        watcher.launched(launch, false, || StackId::NONE);
     }
     Some(status)
 }

@@ -99,11 +99,11 @@ hook_table! { |call, api|
         Ask::CreatePhysical { out, size, properties, flags };
     cuMemImportFromShareableHandle @ 10020 (out: Out, shared: Opaque, kind: u32)
         => memory::alloc(call, MemoryKind::ImportedHandle, out, 0);
-    cuMemRetainAllocationHandle @ 11000 (out: Out, address: u64) => virtual_memory::retain(call, out),
+    cuMemRetainAllocationHandle @ 11000 (out: Out, address: u64) => virtual_memory::retain(call, out, address),
         Ask::RetainPhysical { out, address };
     cuMemRelease @ 10020 (handle: u64) => memory::free(call, Space::Handle, handle), Ask::ReleasePhysical { handle };
     cuMemMap @ 10020 (address: u64, size: u64, offset: u64, handle: u64, flags: u64)
-        => call.run_and_record(Op::Map { address, size, handle }), Ask::Map { address, size, offset, handle };
+        => virtual_memory::map(call, address, size, handle), Ask::Map { address, size, offset, handle };
     cuMemUnmap @ 10020 (address: u64, size: u64) => call.run_release(Op::Unmap { address, size }),
         Ask::Unmap { address, size };
 
@@ -127,16 +127,16 @@ hook_table! { |call, api|
     cuGraphAddNode_v3 @ 13040 (out: Out, graph: Handle, after: Opaque, edges: Opaque, count: usize, node: Arg<GraphNode>)
         => graphs::add_node(call, node);
     cuGraphInstantiate @ 10000 (out: Out, graph: Handle, failed: Opaque, log: Opaque, size: usize)
-        => graphs::instantiate(call, out);
+        => graphs::instantiate(call, out, graph);
     cuGraphInstantiate_v2 @ 11000 (out: Out, graph: Handle, failed: Opaque, log: Opaque, size: usize)
-        => graphs::instantiate(call, out);
+        => graphs::instantiate(call, out, graph);
     cuGraphInstantiateWithFlags @ 11040 (out: Out, graph: Handle, flags: u64)
-        => graphs::instantiate(call, out);
+        => graphs::instantiate(call, out, graph);
     cuGraphInstantiateWithParams / cuGraphInstantiateWithParams_ptsz @ 12000 (out: Out, graph: Handle, parameters: Opaque)
-        => graphs::instantiate(call, out);
+        => graphs::instantiate(call, out, graph);
     cuGraphExecDestroy @ 10000 (graph: Handle) => graphs::destroy(call, graph);
     cuGraphUpload / cuGraphUpload_ptsz @ 11010 (graph: Handle, stream: Handle) => code::launch(call.on(stream), None);
-    cuGraphLaunch / cuGraphLaunch_ptsz @ 10000 (graph: Handle, stream: Handle) => code::launch(call.on(stream), None);
+    cuGraphLaunch / cuGraphLaunch_ptsz @ 10000 (graph: Handle, stream: Handle) => graphs::replay(call.on(stream), graph);
     cuDeviceGraphMemTrim @ 11040 (device: i32) => memory::trim(call);
 
     // Blocking copies
@@ -271,8 +271,8 @@ hook_table! { |call, api|
     cuStreamBeginCaptureToCig / cuStreamBeginCaptureToCig_ptsz @ 13010 (stream: Handle, parameters: Opaque)
         => streams::begin_capture(call.on(stream));
     cuStreamEndCaptureToCig / cuStreamEndCaptureToCig_ptsz @ 13010 (stream: Handle)
-        => streams::end_capture(call.on(stream)), Ask::Unrepeatable;
-    cuStreamEndCapture / cuStreamEndCapture_ptsz @ 10000 (stream: Handle, out: Out) => streams::end_capture(call.on(stream)),
+        => streams::end_capture(call.on(stream), Arg::default()), Ask::Unrepeatable;
+    cuStreamEndCapture / cuStreamEndCapture_ptsz @ 10000 (stream: Handle, out: Out) => streams::end_capture(call.on(stream), out),
         Ask::Unrepeatable;
 
     // Modules
@@ -306,27 +306,44 @@ hook_table! { |call, api|
 
     // Launches
     cuLaunchKernel / cuLaunchKernel_ptsz @ 4000
-        (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
-         stream: Handle, each: *const *const u64, extra: *const usize) launch(kernel, stream)
+        (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, x: u32, y: u32, z: u32, shared: u32, stream: Handle,
+         each: *const *const u64, extra: *const usize)
         // SAFETY: these are the launch's own arguments.
-        => managed::launch(call.on(stream), unsafe { KernelLaunch::new(kernel, each, extra) });
-    cuLaunchKernelEx / cuLaunchKernelEx_ptsz @ 11060
-        (config: Arg<LaunchConfig>, kernel: Handle, each: *const *const u64, extra: *const usize)
-        launch(kernel, config.get().stream)
+        launch(unsafe { KernelLaunch::new(kernel, each, extra, [x, y, z], shared) }, stream) => managed::launch;
+    cuLaunchKernelEx / cuLaunchKernelEx_ptsz @ 11060 (config: Arg<LaunchConfig>, kernel: Handle, each: *const *const u64, extra: *const usize)
         // SAFETY: these are the launch's own arguments.
-        => managed::launch(call.on(config.get().stream), unsafe { KernelLaunch::new(kernel, each, extra) });
+        launch(unsafe { KernelLaunch::new(kernel, each, extra, config.get().block, config.get().shared_bytes) }, config.get().stream)
+        => managed::launch;
     cuLaunchCooperativeKernel / cuLaunchCooperativeKernel_ptsz @ 9000
-        (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
-         stream: Handle, each: *const *const u64)
+        (kernel: Handle, grid_x: u32, grid_y: u32, grid_z: u32, x: u32, y: u32, z: u32, shared: u32, stream: Handle, each: *const *const u64)
         // SAFETY: these are the launch's own arguments.
-        => managed::launch(call.on(stream), unsafe { KernelLaunch::new(kernel, each, null()) });
-    cuLaunchCooperativeKernelMultiDevice @ 9000 (list: Opaque, count: u32, flags: u32) => code::launch(call, None);
-    cuLaunch @ 2000 (kernel: Handle) => code::launch(call, Some(kernel));
-    cuLaunchGrid @ 2000 (kernel: Handle, width: i32, height: i32) => code::launch(call, Some(kernel));
+        launch(unsafe { KernelLaunch::new(kernel, each, null(), [x, y, z], shared) }, stream) => managed::launch;
+    cuLaunchCooperativeKernelMultiDevice @ 9000 (list: Opaque, count: u32, flags: u32) => code::launch_unseen(call, None);
+    cuLaunch @ 2000 (kernel: Handle) => code::launch_unseen(call, Some(kernel));
+    cuLaunchGrid @ 2000 (kernel: Handle, width: i32, height: i32) => code::launch_unseen(call, Some(kernel));
     cuLaunchGridAsync @ 2000 (kernel: Handle, width: i32, height: i32, stream: Handle)
-        => code::launch(call.on(stream), Some(kernel));
+        => code::launch_unseen(call.on(stream), Some(kernel));
 
-    // Calls that only the layers need to see
+    // Calls that matter only to what is used
+    cuGraphDestroy @ 10000 (graph: Handle) untraced => graphs::forgotten(call(), graph);
+    cuGraphExecUpdate @ 10020 (to: Handle, from: Handle, node: Opaque, result: Opaque) untraced => graphs::copied(call(), to, from);
+    cuGraphExecUpdate_v2 @ 12000 (to: Handle, from: Handle, result: Opaque) untraced => graphs::copied(call(), to, from);
+    cuGraphAddKernelNode @ 10000 (out: Opaque, graph: Handle, after: Opaque, count: usize, node: Opaque) untraced => graphs::edited(call());
+    cuGraphAddKernelNode_v2 @ 12000 (out: Opaque, graph: Handle, after: Opaque, count: usize, node: Opaque) untraced => graphs::edited(call());
+    cuGraphKernelNodeSetParams @ 10000 (node: Handle, new: Opaque) untraced => graphs::edited(call());
+    cuGraphKernelNodeSetParams_v2 @ 12000 (node: Handle, new: Opaque) untraced => graphs::edited(call());
+    cuGraphExecKernelNodeSetParams @ 10010 (graph: Handle, node: Handle, new: Opaque) untraced => graphs::edited(call());
+    cuGraphExecKernelNodeSetParams_v2 @ 12000 (graph: Handle, node: Handle, new: Opaque) untraced => graphs::edited(call());
+    cuGraphExecNodeSetParams @ 12020 (graph: Handle, node: Handle, new: Opaque) untraced => graphs::edited(call());
+    cuMemPoolExportPointer @ 11020 (out: Opaque, address: u64) untraced => sharing::expose(call(), address, 1);
+    cuTexObjectCreate @ 5000 (out: Opaque, kind_and_memory: Arg<[u64; 2]>, texture: Opaque, view: Opaque)
+        untraced => sharing::expose(call(), kind_and_memory.get()[1], 1);
+    cuTensorMapReplaceAddress @ 12000 (map: Arg<[u64; 16]>, address: u64) untraced => copies::encoded(call(), map, address);
+    cuTensorMapEncodeTiled @ 12000 (map: Arg<[u64; 16]>, kind: u32, rank: u32, address: u64, sizes: Opaque, strides: Opaque,
+        tile: Opaque, steps: Opaque, interleave: u32, swizzle: u32, promotion: u32, fill: u32)
+        untraced => copies::encoded(call(), map, address);
+
+    // Calls that are no events
     cuMemGetInfo_v2 @ 3020 (free: Out, total: Out) untraced => call(), Ask::FreeMemoryQuery { free };
     cuMemGetAddressRange_v2 @ 3020 (start: Out, size: Out, address: u64) untraced => call(),
         Ask::RangeQuery { start, size, address };
@@ -337,8 +354,8 @@ hook_table! { |call, api|
         untraced => call(),
         // SAFETY: these are the call's own arguments.
         Ask::AttributeQuery { query: unsafe { AttributeQuery::new(count, attributes, results) }, address, single: false };
-    cuPointerSetAttribute @ 6000 (value: Arg<u32>, attribute: u32, address: u64) untraced => call(),
-        Ask::SetAttribute { value, attribute, address };
+    cuPointerSetAttribute @ 6000 (value: Arg<u32>, attribute: u32, address: u64)
+        untraced => sharing::expose(call(), address, 1), Ask::SetAttribute { value, attribute, address };
     cuStreamAttachMemAsync / cuStreamAttachMemAsync_ptsz @ 6000 (stream: Handle, address: u64, size: u64, flags: u32)
         untraced => call(), Ask::AttachToStream { address };
     cuMemPoolCreate @ 11020 (out: Out, properties: Arg<PoolProperties>) untraced => call(),
@@ -348,33 +365,33 @@ hook_table! { |call, api|
     cuMemGetAllocationPropertiesFromHandle @ 10020 (out: Arg<AllocationProperties>, handle: Handle)
         untraced => call(), Ask::DescribePhysical { out, handle };
     cuMemExportToShareableHandle @ 10020 (out: Opaque, handle: Handle, kind: u32, flags: u64)
-        untraced => call(), Ask::ExportPhysical { handle };
+        untraced => sharing::expose_handle(call(), handle), Ask::ExportPhysical { handle };
     cuMemGetHandleForAddressRange @ 11070 (out: Opaque, address: u64, size: u64, kind: u32, flags: u64)
-        untraced => call(), Ask::ExportRange { address, size };
+        untraced => sharing::expose(call(), address, size), Ask::ExportRange { address, size };
     cuCtxEnablePeerAccess @ 4000 (owner: Handle, flags: u32) untraced => call(), Ask::PeerAccess { owner, allowed: true };
     cuCtxDisablePeerAccess @ 4000 (owner: Handle) untraced => call(), Ask::PeerAccess { owner, allowed: false };
     cuMemsetD8_v2 / cuMemsetD8_v2_ptds @ 3020 (to: u64, value: u8, count: u64)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 1, count, (1, 0)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 1, count, (1, 0)));
     cuMemsetD8Async / cuMemsetD8Async_ptsz @ 3020 (to: u64, value: u8, count: u64, stream: Handle)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 1, count, (1, 0)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 1, count, (1, 0)));
     cuMemsetD2D8_v2 / cuMemsetD2D8_v2_ptds @ 3020 (to: u64, pitch: u64, value: u8, count: u64, height: u64)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 1, count, (height, pitch)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 1, count, (height, pitch)));
     cuMemsetD2D8Async / cuMemsetD2D8Async_ptsz @ 3020 (to: u64, pitch: u64, value: u8, count: u64, height: u64, stream: Handle)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 1, count, (height, pitch)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 1, count, (height, pitch)));
     cuMemsetD16_v2 / cuMemsetD16_v2_ptds @ 3020 (to: u64, value: u16, count: u64)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 2, count, (1, 0)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 2, count, (1, 0)));
     cuMemsetD16Async / cuMemsetD16Async_ptsz @ 3020 (to: u64, value: u16, count: u64, stream: Handle)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 2, count, (1, 0)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 2, count, (1, 0)));
     cuMemsetD2D16_v2 / cuMemsetD2D16_v2_ptds @ 3020 (to: u64, pitch: u64, value: u16, count: u64, height: u64)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 2, count, (height, pitch)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 2, count, (height, pitch)));
     cuMemsetD2D16Async / cuMemsetD2D16Async_ptsz @ 3020 (to: u64, pitch: u64, value: u16, count: u64, height: u64, stream: Handle)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 2, count, (height, pitch)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 2, count, (height, pitch)));
     cuMemsetD32_v2 / cuMemsetD32_v2_ptds @ 3020 (to: u64, value: u32, count: u64)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 4, count, (1, 0)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 4, count, (1, 0)));
     cuMemsetD32Async / cuMemsetD32Async_ptsz @ 3020 (to: u64, value: u32, count: u64, stream: Handle)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 4, count, (1, 0)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 4, count, (1, 0)));
     cuMemsetD2D32_v2 / cuMemsetD2D32_v2_ptds @ 3020 (to: u64, pitch: u64, value: u32, count: u64, height: u64)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 4, count, (height, pitch)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 4, count, (height, pitch)));
     cuMemsetD2D32Async / cuMemsetD2D32Async_ptsz @ 3020 (to: u64, pitch: u64, value: u32, count: u64, height: u64, stream: Handle)
-        untraced => call(), Ask::Access(ByteRanges::fill(to, 4, count, (height, pitch)));
+        untraced => copies::filled(call(), to), Ask::Access(ByteRanges::fill(to, 4, count, (height, pitch)));
 }

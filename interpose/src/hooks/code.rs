@@ -3,7 +3,7 @@
 use crate::abi::{Handle, OUT_OF_MEMORY, Status};
 use crate::arguments::Arg;
 use crate::call::Call;
-use crate::measuring;
+use crate::{measuring, uses};
 use gpumemtrace_capture::{DriverObject, Op, OverheadCause};
 
 pub fn load(call: &mut Call, out: Arg<Handle>) -> Status {
@@ -15,6 +15,7 @@ pub fn load(call: &mut Call, out: Arg<Handle>) -> Status {
 pub fn unload(call: &mut Call, handle: Handle) -> Status {
     let bytes = measuring::run_and_record(call, OverheadCause::Code, Op::ModuleUnload);
     call.session.first_uses.forget_all();
+    uses::watcher().inspect(|watcher| watcher.forget_kernel_handles());
     call.note(Op::ObjectDestroy { kind: DriverObject::Module, handle, bytes })
 }
 
@@ -39,6 +40,11 @@ fn touch(call: &mut Call, key: u64) -> i64 {
     }
     call.note_overhead(OverheadCause::Code, bytes);
     bytes
+}
+
+/// One of the old launches, whose arguments were given in earlier calls.
+pub fn launch_unseen(call: &mut Call, kernel: Option<Handle>) -> Status {
+    uses::after(launch(call, kernel), |watcher| watcher.launched_unseen())
 }
 
 /// `kernel` is `None` for a graph, whose memory nodes the driver's pool figure covers.

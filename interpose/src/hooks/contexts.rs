@@ -105,6 +105,7 @@ fn run_ending(
         call.record(Op::ContextDestroy);
     } else if let Some(context) = *ended {
         call.session.contexts.end(context);
+        crate::uses::watcher().inspect(|watcher| watcher.forget_kernel_handles());
         call.record(Op::ContextDestroy);
     }
     call.status

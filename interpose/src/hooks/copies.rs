@@ -2,10 +2,10 @@
 
 use super::arrays;
 use crate::abi::{BatchCopy3d, BatchOperand, Copy2d, Copy3d, CopyOperand, Handle, Side3d, Status};
-use crate::arguments::ArgList;
+use crate::arguments::{Arg, ArgList};
 use crate::call::Call;
 use crate::driver::{self, Residence};
-use crate::layers;
+use crate::{layers, uses};
 use gpumemtrace_capture::{CopyFlags, Op, Side};
 
 /// One end of a copy, as the call gave it.
@@ -69,6 +69,14 @@ pub fn solid_batch(call: &mut Call, list: ArgList<BatchCopy3d>, flags: CopyFlags
     record_batch(call, members, flags)
 }
 
+pub fn filled(status: Status, address: u64) -> Status {
+    uses::after(status, |watcher| watcher.touch(address))
+}
+
+pub fn encoded(status: Status, descriptor: Arg<[u64; 16]>, address: u64) -> Status {
+    uses::after(status, |watcher| watcher.encoded(descriptor.get(), address))
+}
+
 /// The members of a batch can go different ways, so each is an event. A batch that fails is one.
 fn record_batch(
     call: &mut Call,
@@ -102,6 +110,15 @@ fn record(call: &mut Call, ends: [(CopyEnd, u64); 2], bytes: u64, flags: CopyFla
     };
     let flags =
         flags.with(CopyFlags::CAPTURED, flags.contains(CopyFlags::ASYNC) && call.is_captured());
+    uses::after(call.status, |watcher| {
+        if (source, destination) == (Side::Host, Side::Device) {
+            watcher.uploaded(from, bytes);
+        }
+        // The ledger sees the uses of any other copy in its event.
+        if flags.contains(CopyFlags::CAPTURED) {
+            [from, to].into_iter().for_each(|address| watcher.touch(address));
+        }
+    });
     call.record(Op::Copy {
         source,
         destination,

@@ -4,6 +4,7 @@ use super::{code, memory};
 use crate::abi::{MemoryLocation, PlainMemory, Status};
 use crate::arguments::{Arg, ArgList, KernelLaunch};
 use crate::call::Call;
+use crate::uses;
 use gpumemtrace_capture::Op;
 
 pub fn alloc(call: &mut Call, out: Arg<u64>, size: u64, flags: u32) -> Status {
@@ -26,7 +27,11 @@ pub fn launch(call: &mut Call, launch: KernelLaunch) -> Status {
             session.notice(&message);
         }
     }
-    code::launch(call, Some(launch.kernel()))
+    code::launch(call, Some(launch.kernel()));
+    if let Some(watcher) = uses::watcher().filter(|_| call.succeeded()) {
+        watcher.launched(launch, call.is_captured(), || call.stack());
+    }
+    call.status
 }
 
 pub fn advise(

@@ -6,6 +6,7 @@ use crate::arguments::Arg;
 use crate::call::Call;
 use crate::driver::{self, Residence};
 use crate::layers::{self, DriverRequest};
+use crate::uses;
 use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space, StackId};
 
 /// The same bit for `cuMemHostAlloc` and `cuMemHostRegister`.
@@ -121,6 +122,11 @@ pub fn record_alloc_at(
     let flags = (flags | allocators::segment_flags(call, kind, size))
         .with(AllocFlags::TORCH, by_torch)
         .with(AllocFlags::IN_CAPTURE, call.session.captures.any());
+    if address != 0
+        && (kind == MemoryKind::Managed || (kind.is_device() && kind.space() == Space::Linear))
+    {
+        uses::after(call.status, |watcher| watcher.add_memory(address, size));
+    }
     call.record(Op::Alloc { kind, flags, address, size })
 }
 

@@ -4,8 +4,17 @@ use super::memory::record_alloc;
 use crate::abi::{IpcHandle, Status};
 use crate::arguments::Arg;
 use crate::call::Call;
-use crate::driver;
-use gpumemtrace_capture::{AllocFlags, MemoryKind, Op};
+use crate::{driver, uses};
+use gpumemtrace_capture::{AllocFlags, MemoryKind, Op, Space};
+
+/// After a call that lets something else reach these bytes.
+pub fn expose(status: Status, address: u64, size: u64) -> Status {
+    uses::after(status, |watcher| watcher.expose(Space::Linear, address, size))
+}
+
+pub fn expose_handle(status: Status, handle: u64) -> Status {
+    uses::after(status, |watcher| watcher.expose(Space::Handle, handle, 1))
+}
 
 pub fn export(call: &mut Call, out: Arg<IpcHandle>, address: u64) -> Status {
     call.run_and_record(Op::Other);

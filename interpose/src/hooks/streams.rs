@@ -3,7 +3,7 @@
 use crate::abi::Status;
 use crate::arguments::Arg;
 use crate::call::Call;
-use crate::measuring;
+use crate::{measuring, uses};
 use gpumemtrace_capture::{DriverObject, Op, OverheadCause};
 
 const NON_BLOCKING: u32 = 1;
@@ -37,9 +37,9 @@ pub fn begin_capture(call: &mut Call) -> Status {
     call.status
 }
 
-pub fn end_capture(call: &mut Call) -> Status {
+pub fn end_capture(call: &mut Call, graph: Arg<u64>) -> Status {
     if !CAPTURE_NOT_ENDED.contains(&call.run()) {
         call.session.captures.close(call.recorded_stream());
     }
-    call.record(Op::CaptureEnd)
+    uses::after(call.record(Op::CaptureEnd), |watcher| watcher.end_capture(graph.get()))
 }

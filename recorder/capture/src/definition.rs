@@ -55,6 +55,7 @@ pub enum Definition {
     /// The innermost module call of a stack, which has just the frames of its base.
     InModule(StackId, ModuleCallId),
     Look(crate::LookPart),
+    Kernel(crate::KernelDefinition),
     Allocator(crate::Allocator),
 }
 

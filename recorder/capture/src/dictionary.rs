@@ -26,6 +26,7 @@ pub struct Dictionary {
     stacks: FxHashMap<StackId, Stack>,
     module_calls: FxHashMap<ModuleCallId, ModuleCall>,
     in_modules: FxHashMap<StackId, ModuleCallId>,
+    kernels: BTreeMap<u32, crate::KernelDefinition>,
     look_parts: BTreeMap<(u32, u32), crate::LookPart>,
 }
 
@@ -51,6 +52,7 @@ impl Dictionary {
             Definition::Notice(text) => push_once(&mut self.notices, text),
             Definition::ModuleCall(call) => _ = self.module_calls.insert(call.id, call),
             Definition::InModule(stack, call) => _ = self.in_modules.insert(stack, call),
+            Definition::Kernel(kernel) => _ = self.kernels.insert(kernel.id, kernel),
             Definition::Look(it) => _ = self.look_parts.insert((it.look, it.part), it),
         }
     }
@@ -73,6 +75,10 @@ impl Dictionary {
 
     pub fn frame(&self, id: FrameId) -> Option<Frame> {
         self.frames.get(&id).copied()
+    }
+
+    pub fn kernels(&self) -> impl Iterator<Item = &crate::KernelDefinition> {
+        self.kernels.values()
     }
 
     /// The pieces of the agent's records, in order.

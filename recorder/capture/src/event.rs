@@ -217,6 +217,29 @@ operations! {
         space: Space as Trait,
         address: u64 as Address,
     },
+    /// A launch or a fill pointed here. Unless every use is recorded, this is said once in a period.
+    Use = 47 {
+        address: u64 as Address,
+    },
+    /// The blocks here can be reached in ways that the trace does not show.
+    Reachable = 48 {
+        space: Space as Trait,
+        address: u64 as Address,
+        size: u64 as Number,
+    },
+    /// A period of launches ends.
+    Watched = 49 {
+        /// Some of its uses could not be seen.
+        is_blind: bool as Trait,
+        has_every_use: bool as Trait,
+        /// The launches so far that pointed into device memory.
+        launches: u64 as Number,
+    },
+    /// How often a kernel has been launched so far.
+    KernelCount = 81 {
+        kernel: u32 as Number,
+        launches: u64 as Number,
+    },
     /// Device memory that the driver took, or gave back, measured around one call.
     Overhead = 64 {
         cause: OverheadCause as Trait,
@@ -301,6 +324,10 @@ impl Op {
                 | Self::AllocatorLimit { .. }
                 | Self::Spill { .. }
                 | Self::SpillReturn { .. }
+                | Self::Use { .. }
+                | Self::Reachable { .. }
+                | Self::Watched { .. }
+                | Self::KernelCount { .. }
                 | Self::Overhead { .. }
                 | Self::DeviceSample { .. }
                 | Self::ProcessSample { .. }

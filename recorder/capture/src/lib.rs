@@ -11,6 +11,7 @@ mod event;
 pub mod format;
 pub mod identity;
 pub mod index;
+mod kernel;
 mod kinds;
 pub mod ledger;
 mod look_part;
@@ -27,6 +28,7 @@ pub use definition::{
 };
 pub use dictionary::{Dictionary, MAX_STACK_DEPTH, without_numbers};
 pub use event::{Event, OUT_OF_MEMORY, Op, PER_THREAD_STREAM};
+pub use kernel::{ChipLimits, KernelDefinition};
 pub use kinds::*;
 pub use look_part::LookPart;
 pub use module_call::ModuleCall;

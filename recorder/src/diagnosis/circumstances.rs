@@ -5,7 +5,7 @@
 //! program needed more than there is.
 
 use super::room::DRIVER_SLACK;
-use super::{Cause, Leak, Room, growth};
+use super::{Cause, Leak, Room, UnusedMemory, growth};
 use crate::model::{
     Anatomy, Card, DeviceMemory, Failure, Fragmentation, IdleCache, Model, Neighbour, Purpose,
     Site, Snapshot, State,
@@ -47,6 +47,8 @@ pub(crate) struct Circumstances<'a> {
     pub leaks: &'a [Leak],
     /// What those leaks hold on the device, largest first.
     pub leaked: Vec<Site>,
+    /// What is stale on the device and no leak, largest first.
+    pub stale: Vec<UnusedMemory>,
     /// Memory that other processes hold, or seem to.
     pub others: u64,
     /// The most that was in use before.
@@ -90,10 +92,18 @@ impl<'a> Circumstances<'a> {
             failure.is_in_fixed_pool() && state.ledger().blocks().any(is_its_managed_segment);
         // Such a pool's cap is no part of the card.
         room.cap_bytes.take_if(|_| is_managed);
+        let leaked = growth::leaked(model, index, memory.blocks());
+        let mut stale = UnusedMemory::at(model, state.ledger(), Some(index));
+        stale.retain(|it| {
+            it.is_stale()
+                && it.device == device
+                && leaked.iter().all(|site| site.origin != it.site.origin)
+        });
         Self {
             kind: if is_managed { Some(MemoryKind::Managed) } else { failure.kind() },
             holders: model.sites().group(memory.blocks()),
-            leaked: growth::leaked(model, index, memory.blocks()),
+            leaked,
+            stale,
             fragmentation: memory.fragmentation_of(failure.allocator()),
             anatomy: model.anatomy(memory.blocks(), failure.position),
             earlier_peak: state.ledger().peak().bytes,
@@ -166,6 +176,7 @@ impl<'a> Circumstances<'a> {
         let stranded = room.cached_free_bytes.saturating_sub(room.usable_cache_bytes);
         let mut factors = vec![
             (Cause::Leak, leaked),
+            (Cause::Stale, total(self.stale.iter().map(|it| it.site.bytes))),
             (Cause::Fragmentation, stranded.saturating_add(room.pending_free_bytes)),
             (Cause::IdleCache, foreign_idle.saturating_sub(room.cached_free_bytes)),
             (Cause::GraphPool, card.graph_pool),

@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 pub enum Evidence {
     /// That of the first culprit.
     Leak(Option<Box<Leak>>),
+    /// The largest first.
+    Stale(Vec<super::UnusedMemory>),
     LargerThanCard,
     Peak {
         /// What grows with the batch.
@@ -77,6 +79,7 @@ impl Evidence {
                 let leak = on_device.map_or_else(of_host, |site| at.leak_of(site));
                 Self::Leak(leak.cloned().map(Box::new))
             }
+            Cause::Stale => Self::Stale(at.stale.clone()),
             Cause::Peak if at.is_larger_than_card() => Self::LargerThanCard,
             Cause::Peak => {
                 use Category::*;

@@ -19,6 +19,7 @@ pub enum Cause {
     GraphPool,
     OtherProcess,
     Unknown,
+    Stale,
 }
 
 #[derive(Clone, Debug)]
@@ -95,6 +96,7 @@ fn culprits(at: &Circumstances, evidence: &Evidence) -> Vec<Culprit> {
         |kind| sites.group(at.model.ledger().blocks_at_peak().filter(|block| block.kind == kind));
     let found = match *evidence {
         _ if at.is_for_host() => sites.group(&at.snapshot.apart),
+        Evidence::Stale(_) => at.stale.iter().map(|it| it.site.clone()).collect(),
         Evidence::Leak(_) => at.leaked.clone(),
         Evidence::Holes { .. } if at.room.pending_free_bytes > at.room.cached_free_bytes => {
             let is_pending = |block: &&Block| block.flags.contains(AllocFlags::PENDING_FREE);

@@ -13,6 +13,7 @@ mod leak_keepers;
 mod opaque_pools;
 pub(crate) mod remedies;
 mod room;
+mod stale;
 mod suppressions;
 mod unseen;
 
@@ -24,6 +25,7 @@ pub use growth::{Excuse, Excused, Leak, LeakKind, Outlook, Sample};
 pub use opaque_pools::OpaquePool;
 pub use remedies::{Fix, Pricing, Remedy, Replayed};
 pub use room::Room;
+pub use stale::{Disuse, UnusedMemory};
 pub use suppressions::{Suppressions, Topic};
 pub use unseen::Unseen;
 

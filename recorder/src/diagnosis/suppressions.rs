@@ -8,10 +8,15 @@ pub enum Topic {
     Leak,
     Failure,
     BadFree,
+    Stale,
 }
 
-const PREFIXES: [(&str, Topic); 3] =
-    [("leak", Topic::Leak), ("oom", Topic::Failure), ("bad-free", Topic::BadFree)];
+const PREFIXES: [(&str, Topic); 4] = [
+    ("leak", Topic::Leak),
+    ("oom", Topic::Failure),
+    ("bad-free", Topic::BadFree),
+    ("stale", Topic::Stale),
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct Suppressions(Vec<(Topic, String)>);

@@ -39,6 +39,7 @@ impl Record {
             Op::Alloc { address, .. }
             | Op::Free { address, .. }
             | Op::FreeRequested { address }
+            | Op::Use { address }
             | Op::Map { address, .. }
             | Op::Unmap { address, .. }
             | Op::Prefetch { address, .. }
@@ -96,6 +97,9 @@ impl Record {
             Op::PhaseBegin { .. } => "begin phase",
             Op::PhaseEnd { .. } => "end phase",
             Op::Mark { .. } => "mark",
+            Op::Use { .. } => "use",
+            Op::Reachable { .. } => "made reachable",
+            Op::Watched { .. } | Op::KernelCount { .. } => "count launches",
             Op::Spill { .. } => "spill to host",
             Op::SpillReturn { .. } => "return to card",
             Op::ObjectCreate { .. } => "object made",

@@ -6,7 +6,7 @@ use cpp_demangle::{DemangleOptions, Symbol};
 const LONGEST_ARGUMENTS: usize = 24;
 
 /// The function's qualified name, without parameters, return type or the compiler's clone suffix.
-pub(super) fn readable(symbol: &str) -> String {
+pub(crate) fn readable(symbol: &str) -> String {
     if let Some(rust) = rust(symbol) {
         return rust;
     }

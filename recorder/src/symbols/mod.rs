@@ -1,7 +1,7 @@
 //! Turns a trace's stacks into named frames, with the help of the binaries where they are present.
 
 mod binary;
-mod demangle;
+pub(crate) mod demangle;
 mod elf;
 mod frame;
 mod role;

@@ -5,11 +5,13 @@ mod anatomy;
 mod death;
 mod headline;
 pub mod keepers;
+pub mod kernels;
 mod leaks;
 mod notes;
 mod remedies;
 mod remedies_priced;
 mod spills;
+pub mod stale;
 mod steps;
 mod verdict;
 

@@ -26,6 +26,7 @@ impl Remedy {
                 let each = fixes.iter().map(|fix| self.instruction(fix, model));
                 format!("Make these changes together. {}", each.collect::<Vec<_>>().join(" "))
             }
+            Fix::ReleaseStale(stale) => super::stale::advice(stale),
             Fix::StopLeak(leak) => leak.advice(model),
             Fix::CheckSize(line) => {
                 format!(

@@ -84,7 +84,9 @@ impl Fix {
     pub fn action(&self) -> &'static str {
         match self {
             Self::Together(_) => "combination",
-            Self::Alter(Alteration::Release(_)) | Self::StopLeak(_) => "release",
+            Self::Alter(Alteration::Release(_)) | Self::StopLeak(_) | Self::ReleaseStale(_) => {
+                "release"
+            }
             Self::Alter(Alteration::NoGrad) => "no_grad",
             Self::Alter(Alteration::FusedOptimizer | Alteration::LeanOptimizer) => "optimizer",
             Self::Alter(Alteration::ChunkedLoss) => "chunked_loss",
@@ -188,6 +190,7 @@ impl Remedy {
                 format!("no_grad at {}", pricing.unconsumed_line(model))
             }
             Fix::Alter(Alteration::NoGrad) => "no_grad, if this is not training".into(),
+            Fix::ReleaseStale(_) => "release the stale memory".into(),
             Fix::Alter(Alteration::ExpandableSegments) => "expandable segments".into(),
             Fix::Alter(Alteration::FusedOptimizer) => "a fused optimizer".into(),
             Fix::Alter(Alteration::ChunkedLoss) => "compute the loss in chunks".into(),

@@ -33,6 +33,7 @@ impl Cause {
     pub fn label(self) -> &'static str {
         match self {
             Self::Leak => "a leak",
+            Self::Stale => "stale memory",
             Self::Peak => "a true peak",
             Self::Fragmentation => "fragmentation",
             Self::IdleCache => "another allocator's idle cache",
@@ -168,6 +169,7 @@ fn reason(model: &Model, index: usize, found: &Explanation) -> String {
             }
             text
         }
+        (Evidence::Stale(stale), _) => super::stale::reason(stale),
         (Evidence::Leak(_), _) => "Memory grew with every step.".to_owned(),
         (Evidence::LargerThanCard, _) => {
             let total = Bytes(found.card.total.unwrap_or(0));

@@ -32,10 +32,13 @@ pub struct Arguments {
     /// Print every way to save time, and the whole profile of copies and managed ranges
     #[arg(long)]
     transfers: bool,
+    /// Print each kernel, with its registers, shared and local memory, and occupancy
+    #[arg(long)]
+    kernels: bool,
     /// Print every fix for the failure, or for the peak, with what it saves and whether the job then fits
     #[arg(long)]
     remedies: bool,
-    /// Exit with 1 on any of: leak, oom, spill, 'peak>SIZE', late-free, unfreed, bad-free
+    /// Exit with 1 on any of: leak, oom, spill, stale, 'peak>SIZE', late-free, unfreed, bad-free
     #[arg(long, value_name = "CONDITION", value_delimiter = ',', value_parser = condition)]
     fail_on: Vec<Condition>,
     /// Leave out what matches a line of this file, such as leak:cache.py:88 or leak:libnccl*
@@ -48,6 +51,7 @@ enum Condition {
     Leak(LeakKind),
     Oom,
     Spill,
+    Stale,
     BadFree,
     PeakAbove(u64),
 }
@@ -64,10 +68,11 @@ fn condition(text: &str) -> Result<Condition, &'static str> {
         "unfreed" => Ok(Condition::Leak(LeakKind::Unfreed)),
         "oom" => Ok(Condition::Oom),
         "spill" | "spills" | "spilled" => Ok(Condition::Spill),
+        "stale" => Ok(Condition::Stale),
         "bad-free" => Ok(Condition::BadFree),
-        _ => {
-            Err("the conditions are leak, oom, spill, 'peak>SIZE', late-free, unfreed and bad-free")
-        }
+        _ => Err(
+            "the conditions are leak, oom, spill, stale, 'peak>SIZE', late-free, unfreed and bad-free",
+        ),
     }
 }
 
@@ -90,6 +95,10 @@ impl Condition {
                 let all = report.job.processes.iter().map(|it| it.ledger().spills().most_bytes());
                 let most = all.max().filter(|&bytes| bytes > 0)?;
                 Some(format!("up to {} spilled to the host", Bytes(most)))
+            }
+            Self::Stale => {
+                let site = &report.unused(true).first()?.1.site;
+                Some(format!("{} from {} is stale", Bytes(site.bytes), site.origin.brief()))
             }
             Self::BadFree => {
                 Some(format!("there is a {}", report.bad_frees.first()?.1.mistake.label()))
@@ -115,6 +124,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     super::print(match arguments.json {
         true => format!("{:#}\n", report.json()),
         false if arguments.remedies => report.remedies_text(wants_colour(&std::io::stdout())),
+        false if arguments.kernels => report.kernels_text(wants_colour(&std::io::stdout())),
         false if arguments.transfers => report.transfers_text(wants_colour(&std::io::stdout())),
         false => report.text(wants_colour(&std::io::stdout())),
     })?;

@@ -33,6 +33,9 @@ pub struct Arguments {
     /// Whether to look at what keeps a Python program's tensors; by default on [GPUMEMTRACE_KEEPERS]
     #[arg(long, ignore_case = true, value_parser = ["on", "off"])]
     keepers: Option<String>,
+    /// How closely to record which memory kernels use; by default sampled [GPUMEMTRACE_USES]
+    #[arg(long, ignore_case = true, value_parser = ["sampled", "all", "off"])]
+    uses: Option<String>,
     /// The cap on one trace, by default 1G: old history goes, live blocks stay [GPUMEMTRACE_MAX_SIZE]
     #[arg(long, value_name = "SIZE", value_parser = size_cap)]
     max_size: Option<String>,
@@ -96,6 +99,7 @@ pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
     command.args(&arguments.command[1..]);
     let settings = [
         ("GPUMEMTRACE_STACKS", &arguments.stacks),
+        ("GPUMEMTRACE_USES", &arguments.uses),
         ("GPUMEMTRACE_KEEPERS", &arguments.keepers),
         ("GPUMEMTRACE_MAX_SIZE", &arguments.max_size),
         ("GPUMEMTRACE_RECORD", &arguments.record),

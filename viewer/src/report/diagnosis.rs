@@ -34,6 +34,7 @@ impl Report<'_> {
         }
         self.leaks_of_kind(page, LeakKind::Growing, "Growing");
         self.leaks_of_kind(page, LeakKind::LateFreed, "Freed late, in bursts");
+        self.stale_section(page);
         self.other_failures(page, model, failure);
         self.list_bad_frees(page);
     }

@@ -32,6 +32,8 @@ impl Report<'_> {
             "top_sites": Value::from_iter(top_sites.iter().map(top_site)),
             "ooms": Value::from_iter(ooms),
             "leaks": Value::from_iter(self.diagnosis.leaks.iter().map(|(model, it)| leak(model, it))),
+            "stale": self.unused_json(true),
+            "resting": self.unused_json(false),
             "excused": Value::from_iter(excused),
             "bad_frees": Value::from_iter(self.bad_frees.iter().map(|(model, it)| bad_free(model, it))),
             "findings": Value::from_iter(self.findings.iter().map(|(model, it)| waste::finding(model, it))),
@@ -83,6 +85,8 @@ fn process(model: &Model) -> Value {
         },
         "transfers": Map::from_iter(transfers),
         "pool": model.pool_use(),
+        "kernels": super::kernels::json(model),
+        "uses": super::stale::uses_json(model),
         "spilled_bytes": model.ledger().spills().most_bytes(),
         "peak": {
             "bytes": peak.bytes,

@@ -6,6 +6,7 @@ pub mod difference;
 mod html;
 mod job;
 mod json;
+pub(crate) mod kernels;
 mod memory;
 mod parts;
 pub mod phases;
@@ -13,6 +14,7 @@ mod pool;
 pub(crate) mod remedies;
 pub mod snapshot;
 mod spills;
+mod stale;
 mod text;
 pub(crate) mod transfers;
 

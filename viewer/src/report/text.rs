@@ -22,10 +22,12 @@ impl Report<'_> {
     pub(super) fn evidence(&self, page: &mut Page) {
         let model = self.diagnosis.focus;
         memory::peak(page, model, &self.within(model));
+        super::stale::slack_section(page, model);
         memory::cards(page, model);
         memory::apart(page, model);
         super::phases::text(page, model);
         self.excused(page, model);
+        self.resting_section(page);
         self.unfreed(page, model);
         self.transfers_in_brief(page, model);
         job::gpus(page, self.job);

@@ -16,6 +16,8 @@ pub enum View {
     Diff,
     Transfers,
     Remedies,
+    /// It has a tab only where the trace has kernels.
+    Kernels,
 }
 
 impl View {
@@ -148,6 +150,7 @@ impl Command {
             Char('/') => Self::EditFilter,
             Tab => Self::CycleView(1),
             BackTab => Self::CycleView(-1),
+            Char('K') => Self::Show(View::Kernels),
             Char(digit @ '1'..='9') => Self::Show(*View::ALL.get(digit as usize - '1' as usize)?),
             Char('w') => Self::Show(View::Remedies),
             Left => moved(-stride),

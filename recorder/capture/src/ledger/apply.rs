@@ -15,6 +15,7 @@ impl Ledger {
         }
         if event.status == 0 {
             self.apply_success(event, observer);
+            self.follow_uses(event);
             if self.spills.has_any() || matches!(event.op, Op::Spill { .. }) {
                 self.follow_spills(event);
             }

@@ -16,6 +16,7 @@ impl Ledger {
         let mut folded = self.clone();
         folded.blocks = fold(blocks.iter().copied().collect(), most, peak).into();
         folded.peak.died_since = fold(std::mem::take(&mut folded.peak.died_since), most, peak);
+        folded.uses.forget_until(self.position);
         self.blocks = blocks;
         folded
     }

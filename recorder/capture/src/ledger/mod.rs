@@ -14,11 +14,13 @@ mod nesting;
 mod sleep;
 mod spills;
 mod totals;
+mod uses;
 
 pub use block::{Block, Fate, Mapping, Observer};
 pub use history::{CoarseTimeline, Peak};
 pub use spills::{SpillEpisode, Spills, spill_reserve};
 pub use totals::{MemoryTotals, Totals, TransferTotals};
+pub use uses::{UseHistory, Uses, WatchPeriod};
 
 use crate::{ContextId, Direction, HostMemory, MemoryKind, OverheadCause, Side, Space, StackId};
 use block::Key;
@@ -58,6 +60,7 @@ pub struct Ledger {
     contexts: BTreeMap<ContextId, Context>,
     peak: PeakTracker,
     spills: Spills,
+    uses: Uses,
     timeline: CoarseTimeline,
     nesting: Nesting,
     sleepers: Sleepers,

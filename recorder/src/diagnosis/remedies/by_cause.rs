@@ -21,6 +21,7 @@ pub(super) fn for_failure(
     let site = first.map_or_else(|| at.asker(), |culprit| culprit.site.clone());
     let mut fixes = match *evidence {
         Evidence::Leak(ref leak) => leak.clone().map(Fix::StopLeak).into_iter().collect(),
+        Evidence::Stale(ref stale) => vec![Fix::ReleaseStale(stale.clone())],
         Evidence::LargerThanCard => vec![Fix::CheckSize(site.origin)],
         Evidence::Peak { pass_bytes, state_bytes } => for_peak(at, &site, pass_bytes, state_bytes),
         Evidence::Holes { holder, .. } => for_holes(at, holder, first),
@@ -52,6 +53,7 @@ pub(super) fn for_failure(
     }
     let remedy = |fix| {
         let saves_bytes = match (&fix, evidence) {
+            (Fix::ReleaseStale(stale), _) => Some(total(stale.iter().map(|it| it.site.bytes))),
             (Fix::StopLeak(leak), _) => Some(leak.site.bytes),
             (Fix::ReleaseIdle(_), Evidence::Idle { bytes, .. }) => Some(*bytes),
             _ => None,

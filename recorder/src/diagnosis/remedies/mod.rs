@@ -91,7 +91,7 @@ pub(super) fn for_failure(
         return by_cause;
     };
     let leak = at.leaked.first().and_then(|site| at.leak_of(site)).filter(|it| it.object.is_none());
-    let releases = Vec::from_iter(leak.map(|leak| {
+    let mut releases = Vec::from_iter(leak.map(|leak| {
         let holders: FxHashSet<_> = at.leaks.iter().flat_map(|leak| &leak.holders).collect();
         let leaked = blocks.iter().filter(|it| {
             at.model.index.holdings.key_of(it).is_some_and(|key| holders.contains(&key))
@@ -110,7 +110,16 @@ pub(super) fn for_failure(
         Evidence::Idle { .. } | Evidence::PrivatePool { .. } => return by_cause,
         _ => {}
     }
-    let priced = pricer.ranked(&releases);
+    if !at.stale.is_empty() {
+        let stale = blocks.iter().filter(|block| at.stale.iter().any(|it| it.holds(block)));
+        releases.push(Candidate::release(Fix::ReleaseStale(at.stale.clone()), stale.copied()));
+    }
+    let mut priced = pricer.ranked(&releases);
+    let is_release = |it: &Remedy| matches!(it.fix, Fix::ReleaseStale(_));
+    if matches!(evidence, Evidence::Stale(_)) && priced.iter().any(is_release) {
+        by_cause.retain(|it| !is_release(it));
+        priced.sort_by_key(|it| !is_release(it));
+    }
     let expands = |it: &Remedy| matches!(it.fix, Fix::Alter(Alteration::ExpandableSegments));
     let one_fits = priced.iter().any(|it| it.fits == Some(true));
     by_cause.retain(|it| match it.fix {
@@ -144,6 +153,7 @@ pub enum Fix {
     /// Several, of which none is enough alone.
     Together(Vec<Fix>),
     StopLeak(Box<Leak>),
+    ReleaseStale(Vec<super::UnusedMemory>),
     CheckSize(Arc<Origin>),
     ShrinkRequest(Arc<Origin>),
     ShortenGeneration(Arc<Origin>),

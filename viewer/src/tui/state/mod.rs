@@ -147,6 +147,11 @@ impl App {
         self.present.sites(&self.subject)
     }
 
+    pub fn views(&self) -> Vec<View> {
+        let has_kernels = self.model().trace().dictionary().kernels().next().is_some();
+        View::ALL.iter().copied().chain(has_kernels.then_some(View::Kernels)).collect()
+    }
+
     pub fn selection(&self) -> Selection {
         self.selections.get(&self.view).copied().unwrap_or_default()
     }
@@ -199,7 +204,7 @@ impl App {
                 self.edit_filter(String::clear);
             }
             Command::Show(view) => self.view = view,
-            Command::CycleView(by) => self.view = cycled(View::ALL, &self.view, by),
+            Command::CycleView(by) => self.view = cycled(&self.views(), &self.view, by),
             Command::Select(selection) => _ = self.selections.insert(self.view, selection),
 
             Command::Move { by, of } => self.move_by(by, of),

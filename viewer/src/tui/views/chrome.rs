@@ -16,14 +16,16 @@ use ratatui::text::{Line, Span};
 
 pub fn tabs(canvas: &mut Canvas, area: Rect, app: &App) {
     let theme = canvas.theme;
-    // The view after the ninth has a letter, and gives up its title first.
-    let names: usize = View::ALL.iter().take(9).map(|&view| page(view).title.len() + 3).sum();
-    let spare = usize::from(area.width).checked_sub(names + 1);
-    let for_letter = page(View::Remedies).title.len() + 3;
-    let pad = if spare >= Some(for_letter + View::ALL.len()) { " " } else { "" };
+    let views = app.views();
+    let width = |views: &[View]| views.iter().map(|&it| page(it).title.len() + 3).sum::<usize>();
+    // The views after the ninth have letters, and give up their titles first.
+    let (numbered, lettered) = views.split_at(9);
+    let spare = usize::from(area.width).checked_sub(width(numbered) + 1);
+    let pad = if spare >= Some(width(lettered) + views.len()) { " " } else { "" };
     let mut rest = area;
-    for (number, &view) in "123456789w".chars().zip(View::ALL) {
-        let spare = spare.filter(|&spare| view != View::Remedies || spare >= for_letter);
+    for (number, &view) in "123456789wK".chars().zip(&views) {
+        let is_lettered = lettered.contains(&view);
+        let spare = spare.filter(|&spare| !is_lettered || spare >= width(lettered));
         let title = page(view).title;
         let tab = match (view == app.view, spare) {
             (true, _) => Line::styled(format!(" {number} {title} "), theme.accent().reversed()),
@@ -33,7 +35,7 @@ pub fn tabs(canvas: &mut Canvas, area: Rect, app: &App) {
                 format!("{title}{pad}").into(),
             ]),
         };
-        if view == View::Remedies && view != app.view && tab.width() > rest.width.into() {
+        if is_lettered && view != app.view && tab.width() > rest.width.into() {
             break;
         }
         canvas.controls.on_click(split_left(rest, tab.width() as u16).0, Command::Show(view));

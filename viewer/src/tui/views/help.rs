@@ -38,7 +38,7 @@ const MOUSE: Group = (
 const VIEWS: Group = (
     "Views",
     &[
-        ("Tab 1-9 w", "choose a view"),
+        ("Tab 1-9 w", "choose a view; K: kernels"),
         ("↑ ↓ k j", "choose a row or block"),
         ("PgUp PgDn", "a page or segment"),
         ("g G", "the first, the last"),

@@ -12,6 +12,7 @@ use crate::tui::theme::Theme;
 use crate::tui::widgets::{letter, list, series_of, swatch};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{Bytes, StackId};
+use gpumemtrace_recorder::diagnosis::UnusedMemory;
 use gpumemtrace_recorder::model::{DeviceMemory, Grouping, Owner};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use ratatui::layout::Rect;
@@ -121,6 +122,7 @@ struct Painter<'a> {
     selected: Option<&'a Block>,
     /// The blocks that pin a hole worth showing, those that pin the most first.
     pins: Vec<&'a Block>,
+    stale: Vec<&'a UnusedMemory>,
 }
 
 impl<'a> Painter<'a> {
@@ -135,6 +137,7 @@ impl<'a> Painter<'a> {
             palette: app.palette(app.grouping),
             series: FxHashMap::default(),
             selected: app.selected_block(),
+            stale: UnusedMemory::of_run(app.model()).iter().filter(|it| it.is_stale()).collect(),
             pins: pins.map(|pin| &pin.block).collect(),
         }
     }
@@ -202,6 +205,7 @@ impl<'a> Painter<'a> {
                 (true, _) if block.size >= 2 * grid.cell_bytes => {
                     (letter(series), theme.on_series(series))
                 }
+                _ if self.stale.iter().any(|it| it.holds(block)) => ('×', theme.alarm()),
                 _ if is_spilled => ('≈', theme.series(series)),
                 _ if theme.is_solid() => ('▇', theme.series(series)),
                 _ => (theme.fill(series), theme.series(series)),
@@ -245,6 +249,9 @@ impl<'a> Painter<'a> {
         }
         line.extend([Span::styled("░", theme.warning()), " hole  ◆ pins one  ".into()]);
         line.push_span(format!("cell {}", Bytes(cell_bytes)));
+        if !self.stale.is_empty() {
+            line.push_span(Span::styled("  × stale", theme.alarm()));
+        }
         if memory.card.spilled > 0 {
             let spilled = format!("  ≈ ~ on the host: {}", Bytes(memory.card.spilled));
             line.push_span(Span::styled(spilled, theme.alarm()));

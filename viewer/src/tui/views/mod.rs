@@ -5,6 +5,7 @@ mod diff;
 mod events;
 mod gpus;
 mod help;
+mod kernels;
 mod leaks;
 mod map;
 mod map_block;
@@ -43,6 +44,7 @@ fn page(view: View) -> Page {
         View::Events => events::PAGE,
         View::Gpus => gpus::PAGE,
         View::Diff => diff::PAGE,
+        View::Kernels => kernels::PAGE,
         View::Transfers => transfers::PAGE,
         View::Remedies => remedies::PAGE,
     }

@@ -1,0 +1,79 @@
+//! Unused memory in words.
+
+use super::keepers;
+use crate::diagnosis::{Disuse, UnusedMemory};
+use crate::model::Model;
+use crate::model::looks::KeeperAdvice;
+use crate::words::{count, counted, duration, percent};
+use gpumemtrace_capture::Bytes;
+
+/// `no use seen in the last 4,200 launches (3.1 s); last used after 1.2 s`.
+pub fn history(unused: &UnusedMemory) -> String {
+    let stretch =
+        format!("{} launches ({})", count(unused.idle_launches), duration(unused.idle_time));
+    let last = unused.last_use.map_or("none was ever seen".to_owned(), |time| {
+        format!("the last was after {}", duration(time))
+    });
+    match unused.disuse {
+        Disuse::Abandoned => "left by an attempt that failed".to_owned(),
+        Disuse::Stale => format!("no use seen in the last {stretch}; {last}"),
+        Disuse::Occasional => format!("used now and then; the pause so far is {stretch}"),
+        Disuse::Waiting => {
+            format!("part of a cache or set that is in use; no use seen in the last {stretch}")
+        }
+    }
+}
+
+pub(super) fn reason(stale: &[UnusedMemory]) -> String {
+    let Some((first, more)) = stale.split_first() else { return String::new() };
+    let mut text = format!(
+        "{} from {} is stale: {}.",
+        Bytes(first.site.bytes),
+        first.site.origin.brief(),
+        history(first)
+    );
+    if !more.is_empty() {
+        let bytes = Bytes(crate::total(more.iter().map(|it| it.site.bytes)));
+        text += &format!(" So is {bytes} from {}.", counted(more.len() as u64, "more site"));
+    }
+    text
+}
+
+pub fn advice(stale: &[UnusedMemory]) -> String {
+    let Some(first) = stale.first() else { return String::new() };
+    let place = first.site.origin.brief();
+    let is_special = |advice| {
+        matches!(
+            advice,
+            KeeperAdvice::LeaveHandler
+                | KeeperAdvice::ClearException(_)
+                | KeeperAdvice::BreakCycle(_)
+        )
+    };
+    match first.keepers.first() {
+        Some(keeper) if is_special(keeper.advice()) => keepers::advice(keeper),
+        Some(keeper) if !keeper.path.starts_with('<') => {
+            let variable = keeper.path.split('[').next().unwrap_or_default();
+            format!(
+                "Let go of `{variable}` (from {place}) once it has done its work, with `del`, or move it to the host."
+            )
+        }
+        _ => format!(
+            "Free what {place} allocates once it has done its work, or keep it on the host."
+        ),
+    }
+}
+
+/// How much of the run the search for stale memory could see. `None` if it saw nothing.
+pub fn coverage(model: &Model) -> Option<String> {
+    let uses = model.ledger().uses();
+    let all = uses.periods().last()?.launches;
+    Some(match uses.blind_launches() {
+        0 => format!("All {} launches with device pointers were watched.", count(all)),
+        blind => format!(
+            "{} of {} launches were watched. The rest could have used anything.",
+            percent(all.saturating_sub(blind), all),
+            count(all)
+        ),
+    })
+}

@@ -1,0 +1,82 @@
+//! The table of kernels, with what each takes on the chip.
+
+use super::Report;
+use super::parts::stack_json;
+use crate::text::{Page, Tone};
+use gpumemtrace_recorder::model::{Kernel, Model};
+use gpumemtrace_recorder::wording::kernels::findings;
+use gpumemtrace_recorder::words::count;
+use serde_json::{Value, json};
+
+pub const HEADER: &str =
+    "  launches  regs  shared dynamic   const  local  occupancy           kernel";
+const MOST_FINDINGS: usize = 12;
+const LONGEST_NAME: usize = 60;
+
+pub fn row(model: &Model, kernel: &Kernel) -> String {
+    let it = kernel.definition;
+    let occupancy = kernel
+        .occupancy()
+        .map(|(share, limit)| format!("{:>3.0}% {}", share * 100.0, limit.label()));
+    format!(
+        "{:>10} {:>5} {:>7} {:>7} {:>7} {:>6}  {:<18}  {} at {}",
+        count(kernel.launches),
+        it.registers,
+        it.static_shared_bytes,
+        it.dynamic_shared_bytes,
+        it.constant_bytes,
+        it.local_bytes,
+        occupancy.unwrap_or_default(),
+        String::from_iter(kernel.name.chars().take(LONGEST_NAME)),
+        model.sites().origin(it.stack, true).brief(),
+    )
+}
+
+impl Report<'_> {
+    pub fn kernels_text(&self, colour: bool) -> String {
+        let (mut page, model) = (Page::new(colour), self.diagnosis.focus);
+        let kernels = model.kernels();
+        if kernels.is_empty() {
+            page.section(
+                Tone::Heading,
+                format!("{} has no kernel launch in its trace.", model.name()),
+            );
+            return page.into_text();
+        }
+        page.section(Tone::Heading, format!("Kernels of {}; memory is in bytes", model.name()));
+        page.line(Tone::Faint, HEADER);
+        kernels.iter().for_each(|kernel| page.line(Tone::Plain, row(model, kernel)));
+        let mut noted: Vec<_> =
+            kernels.iter().filter(|kernel| !findings(kernel).is_empty()).collect();
+        noted.sort_by_key(|kernel| !kernel.enlarges_context());
+        for kernel in noted.into_iter().take(MOST_FINDINGS) {
+            page.section(Tone::Heading, String::from_iter(kernel.name.chars().take(LONGEST_NAME)));
+            findings(kernel).iter().for_each(|(_, text)| page.paragraph(Tone::Plain, "  ", text));
+        }
+        page.into_text()
+    }
+}
+
+pub(super) fn json(model: &Model) -> Value {
+    Value::from_iter(model.kernels().iter().map(|kernel| {
+        let it = kernel.definition;
+        let findings =
+            findings(kernel).into_iter().map(|(kind, text)| json!({ "kind": kind, "text": text }));
+        json!({
+            "name": kernel.name,
+            "symbol": it.name,
+            "launches": kernel.launches,
+            "registers": it.registers,
+            "shared_bytes": it.static_shared_bytes,
+            "dynamic_shared_bytes": it.dynamic_shared_bytes,
+            "constant_bytes": it.constant_bytes,
+            "local_bytes": it.local_bytes,
+            "local_bytes_on_card": kernel.local_bytes_on_card(),
+            "threads": it.threads,
+            "occupancy": kernel.occupancy().map(|(share, _)| share),
+            "occupancy_limit": kernel.occupancy().map(|(_, limit)| limit),
+            "findings": Value::from_iter(findings),
+            "stack": stack_json(&model.symbols().stack(it.stack)),
+        })
+    }))
+}
