@@ -41,13 +41,14 @@ fn gate(path: &Path, conditions: &str) -> (Option<i32>, String) {
     (output.status.code(), text(&output.stderr))
 }
 
-/// The chunks of a finished trace, each changed by `change`.
+/// The chunks of a finished trace, each changed by `change`. A log that has wrapped has a gap.
 fn rewrite(from: &Path, to: &Path, change: impl Fn(&mut ChunkHeader)) {
-    let (mut bytes, mut start) = (std::fs::read(from).unwrap(), HEADER_BYTES as usize);
-    while let Some(mut header) = bytes.get(start..).and_then(ChunkHeader::decode) {
-        change(&mut header);
-        bytes[start..][..CHUNK_HEADER_BYTES].copy_from_slice(&header.encode());
-        start += CHUNK_HEADER_BYTES + header.stored_bytes as usize;
+    let mut bytes = std::fs::read(from).unwrap();
+    for start in HEADER_BYTES as usize..bytes.len() {
+        if let Some(mut header) = ChunkHeader::decode(&bytes[start..]) {
+            change(&mut header);
+            bytes[start..][..CHUNK_HEADER_BYTES].copy_from_slice(&header.encode());
+        }
     }
     std::fs::write(to, bytes).unwrap();
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 /// Every module of the crate, in order.
-const STAGES: &str = "error words cache pickle trace import input frameworks symbols index model \
+const STAGES: &str = "error words cache pickle frameworks trace import input symbols index model \
                       transfers simulate diagnosis wording analysis export";
 
 struct SourceFile {

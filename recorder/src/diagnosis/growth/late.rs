@@ -47,11 +47,11 @@ impl<'a> LateFrees<'a> {
         let largest = *late.iter().max_by_key(|holder| holder.largest_burst.freed.bytes)?;
         let sites = self.model.sites();
         let site = as_site(late.iter().map(|&it| (it, it.largest_burst.freed)), sites)?;
-        // Steps are estimated, but a stack usually leaves a whole number of blocks in each.
+        // Steps are estimated, but a stack usually leaves a whole number of blocks in each. A burst
+        // can also take in a temporary, so that count only ever lowers the estimate.
         let blocks = largest.largest_burst.freed.blocks as f64;
-        let each = blocks / self.steps_in_burst(largest).max(1.0);
-        let steps =
-            (blocks / if each > 0.75 { each.round() } else { each }).round().max(1.0) as u64;
+        let estimate = self.steps_in_burst(largest).max(1.0);
+        let steps = estimate.min(blocks / (blocks / estimate).round()).round().max(1.0) as u64;
         Some(Leak {
             steps,
             bytes_per_step: site.bytes / steps,
