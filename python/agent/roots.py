@@ -47,7 +47,7 @@ class Roots:
             handled = vars(BaseException)["__context__"].__get__(handled)
         self._walk.start_at(handled, Root("sys.exception()", (link("handled"),)))
         if self._failure is None:
-            self._walk.start_at(vars(sys).get("last_value"), Root("sys.last_value", (link("global", "sys"),)))
+            self._walk.start_at(vars(sys).get("last_value"), Root("sys.last_value", (link("uncaught"),)))
         for namespace in namespaces() if all_modules else ():
             if not is_library(namespace.get("__file__")):
                 self._start_at_globals(namespace)
@@ -80,10 +80,16 @@ class Roots:
         module = dict.get(namespace, "__name__")
         module = module if type(module) is str else "__main__"
         prefix, links = "" if module == "__main__" else f"{module}.", (link("global", module),)
-        # Interactive shells keep aliases such as `_` and `_oh`, and the names that users know are the plain ones.
         names = [(name, value) for name, value in items_of(namespace) if type(name) is str and name.isidentifier()]
-        for name, value in sorted(names, key=lambda pair: pair[0].startswith("_")):
-            if not name.startswith("__"):
+        # IPython has aliases such as `_` and `_12` for `Out[12]`. The names that users know come before those.
+        for name, value in names:
+            if not name.startswith("_"):
+                self._walk.start_at(value, Root(prefix + name, links))
+        for number, value in items_of(dict.get(namespace, "_oh")):
+            if type(number) is int:
+                self._walk.start_at(value, Root(f"Out[{number}]", (link("output", f"_{number}"),)))
+        for name, value in names:
+            if name.startswith("_") and not name.startswith("__"):
                 self._walk.start_at(value, Root(prefix + name, links))
 
     def start_in_frame(self, frame: types.FrameType, with_arguments: bool = True) -> None:

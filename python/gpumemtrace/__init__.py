@@ -1,54 +1,52 @@
-"""Names for the stretches and moments of a program that gpumemtrace records.
+"""GPU memory from Python: open a trace, or ask about this process while it is being recorded.
 
-Without the preloaded library, these functions do nothing.
+    gpumemtrace.report("train.gmt").failure.remedies
+
+    with gpumemtrace.measure() as usage:
+        step()
+    print(usage.peak_bytes, gpumemtrace.memory())
+
+`phase`, `mark` and `look` do nothing in a process that is not being recorded, so they can stay in.
 """
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-from collections.abc import Iterator
+from typing import Any
 
-__all__ = ["look", "mark", "phase"]
+from ._errors import Error, NotRecordedError
+from ._library import is_recorded, look, mark, phase
+from ._questions import memory, report
+from ._results import Anatomy, Failure, Frame, Keeper, Leak, Memory, Part, Process, Remedy, Report, Site, Tensor
+from ._usage import Usage, measure
 
-
-def _find_library() -> ctypes.CDLL | None:
-    try:
-        library = ctypes.CDLL(None)
-        library.gpumemtrace_phase_begin.restype = ctypes.c_uint64
-        library.gpumemtrace_phase_end.argtypes = [ctypes.c_uint64]
-    except (AttributeError, OSError, TypeError):
-        return None
-    return library
-
-
-_library = _find_library()
-
-
-def _encode(name: str) -> bytes:
-    return str(name).encode(errors="backslashreplace")
-
-
-@contextlib.contextmanager
-def phase(name: str) -> Iterator[None]:
-    """Names a stretch of the program, as a `with` block or a decorator."""
-    if _library is None:
-        yield
-        return
-    key = _library.gpumemtrace_phase_begin(_encode(name))
-    try:
-        yield
-    finally:
-        _library.gpumemtrace_phase_end(key)
+__all__ = [
+    "Anatomy",
+    "Error",
+    "Failure",
+    "Frame",
+    "Keeper",
+    "Leak",
+    "Memory",
+    "NotRecordedError",
+    "Part",
+    "Process",
+    "Remedy",
+    "Report",
+    "Site",
+    "Tensor",
+    "Usage",
+    "is_recorded",
+    "look",
+    "mark",
+    "measure",
+    "memory",
+    "phase",
+    "report",
+]
 
 
-def look() -> bool:
-    """Records what keeps each tensor now, for `gpumemtrace snapshot` and the report. Returns whether it could."""
-    # The look runs Python code, so the interpreter's lock must stay held.
-    return _library is not None and bool(ctypes.PyDLL(None).gpumemtrace_look())
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext gpumemtrace`."""
+    from ._notebook import Cells
 
-
-def mark(name: str) -> None:
-    """Names this moment."""
-    if _library is not None:
-        _library.gpumemtrace_mark(_encode(name))
+    Cells(shell).install()

@@ -12,7 +12,8 @@ pub use injection::{INITIALIZER, find_initializer};
 use crate::abi::Api;
 use crate::call::with_call;
 use crate::session::{self, Session};
-use gpumemtrace_capture::{Event, NameId, Op, ThreadId, without_numbers};
+use gpumemtrace_capture::index::phases::python_key;
+use gpumemtrace_capture::{Definition, Event, NameId, Op, ThreadId, without_numbers};
 use std::ffi::c_char;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -25,6 +26,8 @@ const MAX_EARLY_PHASES: usize = 64;
 
 /// The phases that began before the session did, and are still open.
 static EARLY: Mutex<Vec<(u64, String)>> = Mutex::new(Vec::new());
+/// The cells that a notebook ran before the session began.
+static EARLY_ALIASES: Mutex<Vec<Definition>> = Mutex::new(Vec::new());
 
 /// What an end has in common with its beginning.
 #[derive(Clone, Copy)]
@@ -40,7 +43,7 @@ enum PhaseKey {
 impl PhaseKey {
     fn number(self) -> u64 {
         match self {
-            Self::Python(id) => id << 2,
+            Self::Python(id) => python_key(id),
             Self::Range(id) => id << 2 | 1,
             Self::Stack(domain) => {
                 // SAFETY: it has no preconditions.
@@ -60,7 +63,7 @@ fn begin(key: PhaseKey, name: &str) {
     let key = key.number();
     if session::current().is_some() {
         record(|session| Op::PhaseBegin { name: intern(session, name), key });
-    } else if let Some(mut early) = early_phases() {
+    } else if let Some(mut early) = try_lock(&EARLY) {
         if early.len() >= MAX_EARLY_PHASES {
             early.remove(0);
         }
@@ -72,7 +75,7 @@ fn end(key: PhaseKey) {
     let key = key.number();
     if session::current().is_some() {
         record(|_| Op::PhaseEnd { key });
-    } else if let Some(mut early) = early_phases() {
+    } else if let Some(mut early) = try_lock(&EARLY) {
         early.iter().rposition(|(open, _)| *open == key).map(|index| early.remove(index));
     }
 }
@@ -83,17 +86,30 @@ fn mark(name: &str) {
     }
 }
 
-/// Opens, in a new trace, the phases that the program is in already.
+fn alias_file(file: String, alias: String) {
+    let definition = Definition::FileAlias(file, alias);
+    match session::current() {
+        Some(session) => _ = session.trace.map(|trace| trace.define(&definition)),
+        None => _ = try_lock(&EARLY_ALIASES).map(|mut early| early.push(definition)),
+    }
+}
+
+/// Tells a new trace of the phases that the program is in already, and of its cells.
 pub fn record_early(session: &Session) {
-    let early = early_phases().map(|mut early| std::mem::take(&mut *early)).unwrap_or_default();
-    for (key, name) in early {
+    fn take<T>(list: &Mutex<Vec<T>>) -> Vec<T> {
+        try_lock(list).map(|mut early| std::mem::take(&mut *early)).unwrap_or_default()
+    }
+    if let Some(trace) = session.trace {
+        take(&EARLY_ALIASES).iter().for_each(|alias| _ = trace.define(alias));
+    }
+    for (key, name) in take(&EARLY) {
         write(session, ThreadId::NONE, Op::PhaseBegin { name: intern(session, &name), key });
     }
 }
 
 /// The wait has an end, as a fork can leave the lock held by a thread that no longer exists.
-fn early_phases() -> Option<MutexGuard<'static, Vec<(u64, String)>>> {
-    (0..100).find_map(|_| EARLY.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
+fn try_lock<T>(list: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    (0..100).find_map(|_| list.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
 }
 
 fn record(op: impl FnOnce(&Session) -> Op) {

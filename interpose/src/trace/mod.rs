@@ -13,7 +13,9 @@ use gpumemtrace_capture::record::{EventWords, definition_words};
 use gpumemtrace_capture::ring::{Outcome, Ring};
 use gpumemtrace_capture::{Definition, Event, OUT_OF_MEMORY, Op, RawEvent, ThreadId};
 use gpumemtrace_stacks::prefetch;
+use std::ffi::{CStr, CString};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -44,6 +46,7 @@ pub struct Trace {
     stalled_at: AtomicU64,
     last_thread_id: AtomicU32,
     finished: AtomicBool,
+    path: CString,
 }
 
 /// The place of an event whose call has not returned yet.
@@ -64,6 +67,7 @@ impl Trace {
             last_launch_stream: AtomicU64::new(0),
             last_thread_id: AtomicU32::new(0),
             finished: AtomicBool::new(false),
+            path: CString::new(file.path().as_os_str().as_bytes())?,
         }));
         trace.define(&Definition::Process(Box::new(process)));
         match threads::spawn("gpumemtrace", move || drain::run(trace, file)) {
@@ -71,6 +75,10 @@ impl Trace {
             Err(error) => crate::warn(format_args!("only the first events will be kept: {error}")),
         }
         Ok(trace)
+    }
+
+    pub fn path(&self) -> &CStr {
+        &self.path
     }
 
     /// Nanoseconds since the trace began.

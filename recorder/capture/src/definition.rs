@@ -57,6 +57,8 @@ pub enum Definition {
     Look(crate::LookPart),
     Kernel(crate::KernelDefinition),
     Allocator(crate::Allocator),
+    /// A source file, and what its user calls it: `In[3]` for a notebook's cell.
+    FileAlias(String, String),
 }
 
 /// `gpumemtrace run` sets this to a value of its own, by which it knows the traces of its job.

@@ -28,6 +28,7 @@ pub struct Dictionary {
     in_modules: FxHashMap<StackId, ModuleCallId>,
     kernels: BTreeMap<u32, crate::KernelDefinition>,
     look_parts: BTreeMap<(u32, u32), crate::LookPart>,
+    file_aliases: FxHashMap<String, String>,
 }
 
 impl Dictionary {
@@ -53,6 +54,7 @@ impl Dictionary {
             Definition::ModuleCall(call) => _ = self.module_calls.insert(call.id, call),
             Definition::InModule(stack, call) => _ = self.in_modules.insert(stack, call),
             Definition::Kernel(kernel) => _ = self.kernels.insert(kernel.id, kernel),
+            Definition::FileAlias(file, alias) => _ = self.file_aliases.insert(file, alias),
             Definition::Look(it) => _ = self.look_parts.insert((it.look, it.part), it),
         }
     }
@@ -75,6 +77,10 @@ impl Dictionary {
 
     pub fn frame(&self, id: FrameId) -> Option<Frame> {
         self.frames.get(&id).copied()
+    }
+
+    pub fn file_alias(&self, file: &str) -> Option<&str> {
+        self.file_aliases.get(file).map(String::as_str)
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = &crate::KernelDefinition> {

@@ -168,7 +168,7 @@ impl Symbols {
         self.frames.get(id, || {
             let source = |kind, function, file, line| Frame {
                 function: self.name(function),
-                file: self.name(file),
+                file: self.name(file).map(|file| self.alias(file)),
                 line: Some(line).filter(|&line| line > 0),
                 kind,
                 ..Frame::default()
@@ -211,6 +211,10 @@ impl Symbols {
             frame.offset = Some(offset);
         }
         frames
+    }
+
+    fn alias(&self, file: Arc<str>) -> Arc<str> {
+        self.dictionary.file_alias(&file).map_or(file, Arc::from)
     }
 
     fn name(&self, id: NameId) -> Option<Arc<str>> {

@@ -13,6 +13,7 @@ pub fn kept_by(keeper: &Keeper) -> String {
         Native => format!("kept by `{path}`, which only native code refers to"),
         Expression => format!("kept by `{path}`, which {} is building", function(link)),
         Handled => "kept by the exception that is being handled".to_owned(),
+        Uncaught => format!("kept by the last traceback, as `{path}`"),
         Local => format!("kept by `{path}` in `{}`", link.name),
         _ => format!("kept by `{path}`"),
     });
@@ -23,6 +24,7 @@ pub fn kept_by(keeper: &Keeper) -> String {
         Hook => Some(format!("through the hook {}", function(link))),
         Closure if !has_hook => Some(format!("through the closure of {}", function(link))),
         Memo => Some(format!("in the cache of {}", function(link))),
+        Traceback if keeper.link(Uncaught).is_some() => Some(format!("in {}", function(link))),
         Traceback => Some(format!("through the frame of {} in its traceback", function(link))),
         Generator => Some(format!("in the unfinished generator {}", function(link))),
         Graph => Some("through its autograd graph".to_owned()),
@@ -50,6 +52,17 @@ pub fn advice(keeper: &Keeper) -> String {
              variable of the failed attempt."
                 .to_owned()
         }
+        KeeperAdvice::ClearLastTraceback => {
+            "The last exception keeps the variables of every frame that it passed through: \
+             `traceback.clear_frames(sys.last_traceback)` lets them go."
+                .to_owned()
+        }
+        // `%reset out` leaves the last three results in IPython's hidden variables.
+        KeeperAdvice::ClearOutput(link) => format!(
+            "IPython keeps the result of every cell: `%xdel {}` lets this one go, and a cell that ends in `;` \
+             has none.",
+            link.name
+        ),
         KeeperAdvice::ClearException(_) => format!(
             "An exception keeps the variables of every frame that it passed through: keep its text in `{holder}`, \
              or clear it with `error.with_traceback(None)`."

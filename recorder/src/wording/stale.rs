@@ -46,6 +46,8 @@ pub fn advice(stale: &[UnusedMemory]) -> String {
         matches!(
             advice,
             KeeperAdvice::LeaveHandler
+                | KeeperAdvice::ClearLastTraceback
+                | KeeperAdvice::ClearOutput(_)
                 | KeeperAdvice::ClearException(_)
                 | KeeperAdvice::BreakCycle(_)
         )

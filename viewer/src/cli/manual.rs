@@ -46,7 +46,7 @@ pub fn man(program: clap::Command) -> Result<ExitCode> {
     whole.render_synopsis_section(&mut page)?;
     whole.render_description_section(&mut page)?;
     page.extend(examples(&program).bytes());
-    for command in program.get_subcommands() {
+    for command in program.get_subcommands().filter(|command| !command.is_hide_set()) {
         let (man, mut section) = (Man::new(command.clone()), Vec::new());
         man.render_description_section(&mut section)?;
         man.render_synopsis_section(&mut section)?;

@@ -11,15 +11,16 @@ mod lib_path;
 mod manual;
 mod moment;
 mod output_file;
+mod python_query;
 mod python_startup;
 mod report;
 mod run;
+mod simulate;
 mod snapshot;
 mod supervise;
 mod view;
 
 pub use bundle::Bundle;
-mod simulate;
 
 use crate::text::printable;
 use anyhow::Result;
@@ -61,6 +62,8 @@ enum Command {
     Export(export::Arguments),
     Completions(manual::Completions),
     Man(manual::ManPage),
+    #[command(subcommand, hide = true)]
+    PythonQuery(python_query::Question),
 }
 
 /// Runs the program. Every error exits with 2.
@@ -78,6 +81,7 @@ pub fn main(bundle: &Bundle) -> ExitCode {
         Command::Fit(arguments) => fit::run(arguments),
         Command::Export(arguments) => export::run(arguments),
         Command::Completions(arguments) => manual::completions(arguments, Arguments::command()),
+        Command::PythonQuery(question) => python_query::run(question),
         Command::Man(_) => manual::man(Arguments::command()),
     };
     outcome.unwrap_or_else(|error| {

@@ -21,6 +21,16 @@ const MOST_LISTED: usize = 4;
 
 impl Report<'_> {
     pub(super) fn opening(&self, page: &mut Page) {
+        self.verdict(page);
+        self.leaks_of_kind(page, LeakKind::Growing, "Growing");
+        self.leaks_of_kind(page, LeakKind::LateFreed, "Freed late, in bursts");
+        self.stale_section(page);
+        self.other_failures(page, self.diagnosis.focus, self.diagnosis.failure);
+        self.list_bad_frees(page);
+    }
+
+    /// The headline, and why the run failed or died.
+    pub(super) fn verdict(&self, page: &mut Page) {
         let Diagnosis { focus: model, failure, bad_end, .. } = self.diagnosis;
         headline(page, &Title::of(&self.diagnosis));
         if let Some(end) = &bad_end {
@@ -32,11 +42,6 @@ impl Report<'_> {
             }
             verdict(page, model, index);
         }
-        self.leaks_of_kind(page, LeakKind::Growing, "Growing");
-        self.leaks_of_kind(page, LeakKind::LateFreed, "Freed late, in bursts");
-        self.stale_section(page);
-        self.other_failures(page, model, failure);
-        self.list_bad_frees(page);
     }
 
     /// The same leak in many ranks is shown once, from the rank where it is largest.

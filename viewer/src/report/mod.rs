@@ -11,6 +11,7 @@ mod memory;
 mod parts;
 pub mod phases;
 mod pool;
+pub(crate) mod python;
 pub(crate) mod remedies;
 pub mod snapshot;
 mod spills;

@@ -3,7 +3,7 @@
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::{Bytes, MemoryKind};
 use gpumemtrace_recorder::model::looks::Keeper;
-use gpumemtrace_recorder::model::{Card, Model, Site};
+use gpumemtrace_recorder::model::{Card, Model, Site, SiteKeepers};
 use gpumemtrace_recorder::symbols::{Frame, FrameKind, fold_to_package};
 use gpumemtrace_recorder::wording::keepers::kept_by;
 use gpumemtrace_recorder::words::{counted, percent};
@@ -36,6 +36,16 @@ pub fn sites<'a>(page: &mut Page, sites: impl IntoIterator<Item = &'a Site>, lim
         let label = format!("at {}", counted(rest.len() as u64, "other site"));
         row(page, sum(|site| site.bytes), sum(|site| site.blocks), label);
     }
+}
+
+/// The `first` sites with their keepers, `more` without, and the sum of the rest.
+pub fn kept_sites(page: &mut Page, all: &[Site], kept: &SiteKeepers, first: usize, more: usize) {
+    let (largest, rest) = all.split_at(first.min(all.len()));
+    for site in largest {
+        row(page, site.bytes, site.blocks, site.title());
+        keepers(page, site, &kept.of(site));
+    }
+    sites(page, rest, more);
 }
 
 /// What keeps a site's blocks, under its row: the keepers that have a fifth of them.

@@ -5,7 +5,7 @@ use super::parts::{self, card_json, memory_name, seconds, site_json, stack_json}
 use crate::text::{Page, Tone};
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, Bytes, StackId};
-use gpumemtrace_recorder::model::{Categories, DeviceMemory, Model, Owner, Segment, Snapshot};
+use gpumemtrace_recorder::model::{Categories, DeviceMemory, Model, Owner, Segment, SiteKeepers, Snapshot};
 use gpumemtrace_recorder::words::{count, counted, duration};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -17,14 +17,12 @@ const MOST_WITH_KEEPERS: usize = 5;
 pub(super) fn overview(page: &mut Page, model: &Model, snapshot: &Snapshot) {
     let (time, position) = (duration(snapshot.time), count(snapshot.position));
     page.section(Tone::Heading, format!("{} after {time}, at event {position}", model.name()));
-    let keepers = model.keepers_by_site(snapshot.blocks(), snapshot.position);
+    holdings(page, model, snapshot, &model.keepers_by_site(snapshot.blocks(), snapshot.position));
+}
+
+pub(super) fn holdings(page: &mut Page, model: &Model, snapshot: &Snapshot, keepers: &SiteKeepers) {
     let sites = model.sites().group(snapshot.blocks());
-    let (largest, rest) = sites.split_at(MOST_WITH_KEEPERS.min(sites.len()));
-    for site in largest {
-        parts::row(page, site.bytes, site.blocks, site.title());
-        parts::keepers(page, site, &keepers.of(site));
-    }
-    parts::sites(page, rest, MOST_SITES - MOST_WITH_KEEPERS);
+    parts::kept_sites(page, &sites, keepers, MOST_WITH_KEEPERS, MOST_SITES - MOST_WITH_KEEPERS);
     let anatomy = model.anatomy(snapshot.blocks(), snapshot.position);
     if anatomy::is_telling(&anatomy) {
         page.section(Tone::Heading, "What that is");

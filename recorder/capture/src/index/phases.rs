@@ -13,6 +13,11 @@ const MAX_KEPT: usize = 20_000;
 /// More names than this that differ only in their numbers, as `step 17` does, are one phase.
 const MAX_NUMBERED: usize = 8;
 
+/// The key in the events of a phase that the Python module began, and got this number for.
+pub fn python_key(number: u64) -> u64 {
+    number << 2
+}
+
 /// One run of a phase.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Phase {

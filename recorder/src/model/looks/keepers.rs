@@ -35,6 +35,8 @@ pub enum KeeperAdvice<'a> {
     FreeInNativeCode,
     BreakCycle(&'a Link),
     LeaveHandler,
+    ClearLastTraceback,
+    ClearOutput(&'a Link),
     ClearException(&'a Link),
     RemoveHook(&'a Link),
     BoundCache(&'a Link),
@@ -60,6 +62,8 @@ impl Keeper {
         let linked = [
             self.link(Cycle).map(BreakCycle),
             self.link(Handled).map(|_| LeaveHandler),
+            self.link(Uncaught).map(|_| ClearLastTraceback),
+            self.link(Output).map(ClearOutput),
             self.link(Traceback).map(ClearException),
             self.link(Hook).map(RemoveHook),
             self.link(Memo).map(BoundCache),
@@ -97,13 +101,16 @@ type Habit<'a> = (Sighting<'a>, usize);
 
 impl Model {
     /// What keeps these blocks, which are live after `position` events, largest first. Blocks of
-    /// which the looks say nothing are left out.
+    /// which the looks say nothing are left out. With `u64::MAX`, the latest look answers first.
     pub fn keepers(&self, blocks: &[Block], position: u64) -> Vec<Keeper> {
         let looks = self.looks();
         if looks.log.looks.is_empty() {
             return Vec::new();
         }
         struct TimeOfPosition(u64);
+        if position == u64::MAX {
+            return looks.keepers_at(blocks, u64::MAX);
+        }
         let seek = || TimeOfPosition(self.cursor(Moment::Position(position)).ledger().time());
         looks.keepers_at(blocks, self.derived(position as usize, seek).0)
     }

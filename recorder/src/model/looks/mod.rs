@@ -54,6 +54,12 @@ impl LookLog {
             for (call, root, name, class) in record.modules.drain(..) {
                 log.modules.insert(call, ModuleName { root, name, class });
             }
+            let links = record.keepers.iter_mut().flat_map(|keeper| &mut keeper.how);
+            for file in links.filter_map(|link| link.file.as_mut()) {
+                if let Some(alias) = dictionary.file_alias(file) {
+                    *file = alias.to_owned();
+                }
+            }
             if record.objects > 0 || record.gave_up || record.error.is_some() {
                 log.looks.push(Look { record, live: OnceLock::new() });
             }

@@ -32,6 +32,10 @@ pub enum LinkKind {
     Thread,
     /// The exception that is being handled.
     Handled,
+    /// The last exception that nothing caught, which an interactive session keeps.
+    Uncaught,
+    /// The result of a notebook's cell, which is also in the named variable.
+    Output,
     /// A value that the named function is still building, such as the list of a comprehension.
     Expression,
     /// An object of the named class, which only native code refers to.

@@ -1,0 +1,14 @@
+"""What the module raises."""
+
+
+class Error(Exception):
+    """A question could not be answered. The text says why."""
+
+
+class NotRecordedError(Error):
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "This process is not being recorded. Start it with `gpumemtrace run -- python ...`; for a notebook, "
+            "run `python -m gpumemtrace install-kernel` and choose that kernel; for tests, `pytest --gpumemtrace`."
+        )

@@ -1,0 +1,72 @@
+"""The IPython extension: cells' names in the trace, and `%%gpumemtrace`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import _library, _program
+from ._display import Displayed, Text
+from ._errors import Error
+from ._usage import Usage
+
+_MAGIC = "%%gpumemtrace"
+
+
+def _has_magic(line: str) -> bool:
+    return line.split()[:1] == [_MAGIC]
+
+
+class Cells:
+    """A measured cell runs as any other, so `await`, `Out`, errors and line numbers are as usual.
+
+    A magic of the ordinary kind would have to run it a second time, inside itself.
+    """
+
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._compile = shell.compile.cache
+        # For each cell that is running, the outermost first.
+        self._measured: list[Usage | None] = []
+
+    def install(self) -> None:
+        self._shell.compile.cache = self._name_file
+        self._shell.input_transformers_cleanup.append(self._blank_magic)
+        self._shell.events.register("pre_run_cell", self._before)
+        self._shell.events.register("post_run_cell", self._after)
+        self._shell.register_magic_function(self._magic, "cell", _MAGIC.lstrip("%"))
+
+    def _magic(self, line: str, cell: str) -> None:
+        """Shows the cell's peak of GPU memory, what it left behind, and what keeps that."""
+        _library.trace_path()
+        self._shell.run_cell(f"{_MAGIC}\n{cell}")
+
+    def _name_file(self, code: str, number: int = 0, *more: Any, **options: Any) -> Any:
+        file = self._compile(code, number, *more, **options)
+        _library.alias_file(file, f"In[{number}]")
+        return file
+
+    def _blank_magic(self, lines: list[str]) -> list[str]:
+        if not (lines and _has_magic(lines[0]) and _library.is_recorded()):
+            return lines
+        # Another cell magic must be on the first line.
+        return lines[1:] if "".join(lines[1:2]).startswith("%%") else ["\n", *lines[1:]]
+
+    def _before(self, info: Any) -> None:
+        is_measured = _has_magic(info.raw_cell) and _library.is_recorded()
+        self._measured.append(None)
+        if is_measured:
+            self._measured[-1] = Usage("cell")
+
+    def _after(self, result: Any) -> None:
+        usage = self._measured.pop() if self._measured else None
+        if usage is None:
+            return
+        usage._end()
+        try:
+            shown: list[Displayed] = [Text(repr(usage))]
+            if usage._figures().ran_out and not result.success:
+                shown.insert(0, Text(_program.ask("report", str(_library.trace_path()))["verdict"]))
+        except Error as error:
+            shown = [Text(str(error))]
+        for it in shown:
+            self._shell.display_pub.publish({"text/plain": repr(it), "text/html": it._repr_html_()})

@@ -1,0 +1,40 @@
+//! `gpumemtrace python-query`, which answers the Python module of the same release in JSON.
+
+use crate::report::{Report, python};
+use anyhow::Result;
+use gpumemtrace_recorder::diagnosis::Suppressions;
+use serde_json::Value;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+#[derive(clap::Subcommand)]
+pub enum Question {
+    Report {
+        paths: Vec<PathBuf>,
+    },
+    Memory {
+        path: PathBuf,
+    },
+    /// Of the phases with these numbers, none of which began before `since` nanoseconds.
+    Usage {
+        path: PathBuf,
+        since: u64,
+        numbers: Vec<u64>,
+    },
+}
+
+pub fn run(question: Question) -> Result<ExitCode> {
+    let answer = match question {
+        Question::Report { paths } => {
+            python::report(&Report::new(&super::load(&paths)?, Suppressions::default()))
+        }
+        Question::Memory { path } => python::memory(&super::load(&[path])?.processes[0]),
+        Question::Usage { path, since, numbers } => {
+            let model = &super::load(&[path])?.processes[0];
+            let each = model.phase_usage(&numbers, since);
+            Value::from_iter(each.iter().map(|usage| python::usage(model, usage)))
+        }
+    };
+    super::print(answer.to_string())?;
+    Ok(ExitCode::SUCCESS)
+}
