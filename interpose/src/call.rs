@@ -6,7 +6,7 @@ use crate::layers::{Beneath, Caller, DriverRequest, LayerStack};
 use crate::session::{LiveContext, Session, ThreadState};
 use crate::threads::Guard;
 use crate::{driver, lifecycle, uses};
-use gpumemtrace_capture::ring::Outcome;
+use gpumemtrace_capture::ring::CallOutcome;
 use gpumemtrace_capture::{ContextId, Event, Op, OverheadCause, StackId};
 use gpumemtrace_stacks::{Define, Stacks, ThreadStacks};
 use std::cell::Cell;
@@ -187,7 +187,7 @@ impl Call<'_> {
         self.session.sampler.note_memory_change();
         self.run_untimed();
         self.session.sampler.note_memory_change();
-        let outcome = Outcome {
+        let outcome = CallOutcome {
             status: self.status as u16,
             duration: trace.now().saturating_sub(event.time),
         };

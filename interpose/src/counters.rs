@@ -1,6 +1,6 @@
 //! `GPUMEMTRACE_COUNTERS=on`: records the page faults and migrations of managed memory, from CUPTI.
 
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use crate::{loader, settings, threads, warn};
 use dlopen2::raw::Library;
 use gpumemtrace_capture::{Definition, Op, Paging};
@@ -38,7 +38,7 @@ type CompleteBuffer = unsafe extern "C" fn(usize, u32, *mut u8, usize, usize);
 struct Cupti {
     library: Library,
     pid: u32,
-    trace: &'static Trace,
+    trace: &'static LiveTrace,
     /// CUPTI's clock at the trace's time 0.
     epoch: u64,
 }
@@ -61,7 +61,7 @@ macro_rules! call {
     }};
 }
 
-pub fn start(trace: &'static Trace) {
+pub fn start(trace: &'static LiveTrace) {
     if settings::choice("GPUMEMTRACE_COUNTERS", &[("off", false), ("on", true)])
         && let Err(reason) = enable(trace)
     {
@@ -71,7 +71,7 @@ pub fn start(trace: &'static Trace) {
     }
 }
 
-fn enable(trace: &'static Trace) -> Result<(), String> {
+fn enable(trace: &'static LiveTrace) -> Result<(), String> {
     const ALL_DEVICES: u32 = 2;
     let library = candidates().find_map(|path| Library::open(path).ok());
     let library = library.ok_or("libcupti.so was not found; add its folder to LD_LIBRARY_PATH")?;

@@ -5,7 +5,7 @@ use super::interpreter::{CPython, Locked, Object};
 use super::{Agent, Reason};
 use crate::loader::Address;
 use crate::threads::lock;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::{Definition, LookPart};
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
@@ -60,7 +60,7 @@ fn load(python: Locked) -> Option<Address> {
 }
 
 impl Agent {
-    fn serve(&self, python: Locked, trace: &Trace, reason: Reason) -> Result<(), Interrupted> {
+    fn serve(&self, python: Locked, trace: &LiveTrace, reason: Reason) -> Result<(), Interrupted> {
         let Some(schedule) = load(python) else {
             if !python.drop_own_error() {
                 return Err(Interrupted);
@@ -84,7 +84,7 @@ impl Agent {
         Ok(())
     }
 
-    fn record(&self, trace: &Trace, began: u64, text: &str) {
+    fn record(&self, trace: &LiveTrace, began: u64, text: &str) {
         // Definitions stay for good, so they must not crowd the events out of a capped trace.
         let take = |room: u64| room.checked_sub(text.len() as u64);
         if self.room.fetch_update(Relaxed, Relaxed, take).is_err() {

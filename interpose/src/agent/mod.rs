@@ -12,7 +12,7 @@ pub use interpreter::PythonThread;
 
 use crate::settings;
 use crate::threads::lock;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::{AllocatorId, Definition, MemoryKind, OUT_OF_MEMORY, Op};
 use growth::{AllocationCounts, GrowthWatch};
 use interpreter::CPython;
@@ -60,7 +60,7 @@ static CURRENT: AtomicPtr<Agent> = AtomicPtr::new(null_mut());
 #[derive(Default)]
 struct Agent {
     pid: u32,
-    trace: Option<&'static Trace>,
+    trace: Option<&'static LiveTrace>,
     allocations: AtomicU64,
     frees: AtomicU64,
     stacks: AtomicU64,
@@ -87,7 +87,7 @@ struct Agent {
 }
 
 /// Gives this process an agent, if it is recorded, runs Python and wants one.
-pub fn start(trace: Option<&'static Trace>, size_cap: u64) {
+pub fn start(trace: Option<&'static LiveTrace>, size_cap: u64) {
     let is_on = settings::choice("GPUMEMTRACE_KEEPERS", &[("on", true), ("off", false)]);
     let agent = (is_on && trace.is_some() && CPython::linked().is_some()).then(|| {
         let room = AtomicU64::new(size_cap / PART_OF_SIZE_CAP);

@@ -2,7 +2,7 @@
 
 use super::classes::{AllocatorClass, ClassShape};
 use super::instances::Instance;
-use super::loaded::LoadedModule;
+use super::loaded::PinnedModule;
 use std::mem::{MaybeUninit, transmute};
 
 const LIBRARIES: [(&[u8], &str); 2] =
@@ -33,7 +33,7 @@ pub fn framework_in(file_name: &[u8]) -> Option<&'static str> {
     LIBRARIES.iter().find(|(start, _)| file_name.starts_with(start)).map(|&(_, name)| name)
 }
 
-pub fn hook(module: &LoadedModule, framework: &'static str) {
+pub fn hook(module: &PinnedModule, framework: &'static str) {
     let shape = ClassShape {
         is_table: |name| name.ends_with("BFCAllocatorE"),
         methods: &METHODS,

@@ -1,6 +1,6 @@
 //! C++ classes whose virtual functions we stand in for.
 
-use super::loaded::{LoadedModule, SymbolTable};
+use super::loaded::{PinnedModule, SymbolTable};
 use once_cell::race::OnceBox;
 use std::ops::Range;
 
@@ -43,7 +43,7 @@ impl ClassShape {
     ///
     /// # Safety
     /// The hooks must have the signatures that the first two names spell out.
-    pub unsafe fn hook(&self, module: &LoadedModule, framework: &'static str) {
+    pub unsafe fn hook(&self, module: &PinnedModule, framework: &'static str) {
         let data = module.data();
         let could_be_table = |place: &Range<usize>| {
             TABLE_BYTES.contains(&place.len()) && data.iter().any(|it| it.contains(&place.start))
@@ -64,7 +64,7 @@ impl ClassShape {
 
     unsafe fn hook_table(
         &self,
-        module: &LoadedModule,
+        module: &PinnedModule,
         symbols: SymbolTable,
         table: Range<usize>,
         framework: &'static str,

@@ -88,7 +88,7 @@ impl Drop for ModuleFile {
 }
 
 /// A module that is fully loaded, and stays so.
-pub struct LoadedModule {
+pub struct PinnedModule {
     file: ModuleFile,
     /// What the loader added to the file's addresses.
     bias: usize,
@@ -101,7 +101,7 @@ pub enum SymbolTable {
     Full,
 }
 
-impl LoadedModule {
+impl PinnedModule {
     /// `None` if its file is gone, or was replaced since.
     pub fn open(path: &CStr) -> Option<Self> {
         let file = ModuleFile::open(path)?;

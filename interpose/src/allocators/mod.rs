@@ -18,7 +18,7 @@ use crate::call::Call;
 use crate::threads::{Guard, lock};
 use crate::{loader, session};
 use gpumemtrace_capture::{AllocFlags, MemoryKind};
-use loaded::LoadedModule;
+use loaded::PinnedModule;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
 use std::sync::Mutex;
@@ -78,9 +78,9 @@ fn hook_new_modules() {
     let library = paths.iter().find(|path| file_name(path).starts_with(rmm::LIBRARY));
     for path in paths.iter().filter(|&path| lock(&SEEN).insert(path.clone())) {
         if let Some(framework) = bfc::framework_in(file_name(path)) {
-            LoadedModule::open(path).inspect(|module| bfc::hook(module, framework));
+            PinnedModule::open(path).inspect(|module| bfc::hook(module, framework));
         } else if rmm::has_header_only_pools(&path.to_string_lossy()) {
-            LoadedModule::open(path).inspect(rmm::hook_header_only_pools);
+            PinnedModule::open(path).inspect(rmm::hook_header_only_pools);
         }
         library.inspect(|library| rmm::hook_calls(path, library));
     }

@@ -3,7 +3,7 @@
 
 use super::classes::{AllocatorClass, ClassShape};
 use super::instances::Instance;
-use super::loaded::{LoadedModule, ModuleFile, SymbolTable};
+use super::loaded::{ModuleFile, PinnedModule, SymbolTable};
 use once_cell::race::OnceBox;
 use std::ffi::CStr;
 use std::mem::{MaybeUninit, transmute};
@@ -44,7 +44,7 @@ fn index_of(name: &str, release: &str) -> Option<usize> {
 
 impl RmmLibrary {
     fn find(path: &CStr) -> Option<Self> {
-        let module = LoadedModule::open(path)?;
+        let module = PinnedModule::open(path)?;
         RELEASES.into_iter().find_map(|release| {
             let mut functions = [0; 6];
             for (name, place) in module.symbols(SymbolTable::Exported, |_| true) {
@@ -59,7 +59,7 @@ impl RmmLibrary {
 pub fn hook_calls(path: &CStr, library: &CStr) {
     let Some(found) = FOUND.get_or_init(|| Box::new(RmmLibrary::find(library))) else { return };
     let calls_it = path == library || ModuleFile::open(path).is_some_and(|it| it.needs(LIBRARY));
-    let Some(module) = calls_it.then(|| LoadedModule::open(path)).flatten() else { return };
+    let Some(module) = calls_it.then(|| PinnedModule::open(path)).flatten() else { return };
     let calls =
         module.imports().filter_map(|(name, at)| Some((index_of(name, found.release)?, at)));
     let mut calls: Vec<_> = calls.collect();
@@ -192,7 +192,7 @@ pub fn has_header_only_pools(path: &str) -> bool {
     path.rsplit_once("/rmm/").is_some_and(|(_, file)| file.contains("memory_resource."))
 }
 
-pub fn hook_header_only_pools(module: &LoadedModule) {
+pub fn hook_header_only_pools(module: &PinnedModule) {
     let shape = ClassShape {
         is_table: |name| {
             let class = name.strip_prefix("_ZTVN3rmm2mr").unwrap_or_default();

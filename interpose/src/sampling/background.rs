@@ -4,7 +4,7 @@ use super::Sampler;
 use super::host::Host;
 use super::nvml::Nvml;
 use crate::threads::{self, lock};
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::Op;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
@@ -32,7 +32,7 @@ fn wait_briefly_until(done: impl Fn() -> bool) {
 }
 
 impl Sampler {
-    pub fn start(&'static self, trace: &'static Trace) {
+    pub fn start(&'static self, trace: &'static LiveTrace) {
         let host = Host::new();
         let first = host.sample();
         trace.note(0, first);
@@ -89,7 +89,7 @@ impl Sampler {
         result
     }
 
-    fn sample_cards(&self, trace: &Trace) {
+    fn sample_cards(&self, trace: &LiveTrace) {
         let devices: Vec<u8> = lock(&self.cards).list.iter().map(|card| card.ordinal).collect();
         for device in devices {
             // The list of processes costs more, so it is read only when the card's figure moves.

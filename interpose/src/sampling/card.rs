@@ -2,7 +2,7 @@
 
 use super::nvml::NvmlGpu;
 use crate::abi::Handle;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::{Op, Whose};
 
 #[derive(Clone, Default, PartialEq)]
@@ -80,7 +80,7 @@ impl OwnPids {
 }
 
 impl SampledCard {
-    pub fn record(&mut self, reading: CardReading, own: &OwnPids, trace: &Trace) {
+    pub fn record(&mut self, reading: CardReading, own: &OwnPids, trace: &LiveTrace) {
         let CardReading { memory: Some((free, total)), ref processes } = reading else { return };
         trace.note(
             self.ordinal,

@@ -13,7 +13,7 @@ pub use host::{MACHINE_FIGURES, spare_host_bytes};
 use crate::abi::Handle;
 use crate::driver;
 use crate::threads::lock;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use card::{CardReading, OwnPids, SampledCard};
 use gpumemtrace_capture::Op;
 use gpumemtrace_capture::definition::Device;
@@ -112,7 +112,7 @@ impl Sampler {
     }
 
     /// Samples a device. `can_query` says that its context is current and no capture is open.
-    pub fn sample(&self, trace: &Trace, device: u8, can_query: bool, forced: bool) {
+    pub fn sample(&self, trace: &LiveTrace, device: u8, can_query: bool, forced: bool) {
         let is_due = forced || self.with_card(device, |card, _| !card.is_watched) == Some(true);
         let mut reading = is_due.then(|| self.read(device)).flatten().unwrap_or_default();
         reading.memory =
@@ -157,7 +157,7 @@ impl Sampler {
     /// The bytes that a new context takes. Before there is one only NVML can say.
     pub fn context_cost(
         &self,
-        trace: &Trace,
+        trace: &LiveTrace,
         device: u8,
         create: impl FnOnce() -> bool,
     ) -> Option<i64> {

@@ -14,7 +14,7 @@ pub use thread::ThreadState;
 use crate::prefetch::Prefetcher;
 use crate::sampling::Sampler;
 use crate::settings::RecordingSettings;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use crate::warn;
 use captures::Captures;
 use contexts::Contexts;
@@ -31,7 +31,7 @@ static SESSION: AtomicPtr<Session> = AtomicPtr::new(null_mut());
 pub struct Session {
     pub pid: u32,
     /// `None` if recording is off, or the trace could not be created.
-    pub trace: Option<&'static Trace>,
+    pub trace: Option<&'static LiveTrace>,
     pub stacks: Stacks,
     pub contexts: Contexts,
     pub captures: Captures,
@@ -45,7 +45,7 @@ impl Session {
         let settings = RecordingSettings::from_environment();
         let create = || {
             let folder = starting_folder.join(&settings.output);
-            let trace = Trace::create(&folder, settings.max_size);
+            let trace = LiveTrace::create(&folder, settings.max_size);
             let failed = |error: &_| {
                 warn(format_args!(
                     "not recording: cannot write a trace in {}: {error}",

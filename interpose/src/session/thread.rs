@@ -4,7 +4,7 @@ use super::Session;
 use super::contexts::{CurrentContext, LiveContext};
 use crate::abi::Handle;
 use crate::threads::Guard;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::definition::Thread;
 use gpumemtrace_capture::{Definition, StackId, ThreadId};
 use gpumemtrace_stacks::ThreadStacks;
@@ -27,7 +27,7 @@ pub struct ThreadState {
 impl ThreadState {
     /// The thread's number in the trace, which learns of the thread on first use.
     #[inline]
-    pub fn id(&mut self, trace: &Trace) -> ThreadId {
+    pub fn id(&mut self, trace: &LiveTrace) -> ThreadId {
         if self.id == ThreadId::NONE {
             self.introduce(trace);
         }
@@ -49,7 +49,7 @@ impl ThreadState {
     }
 
     #[cold]
-    fn introduce(&mut self, trace: &Trace) {
+    fn introduce(&mut self, trace: &LiveTrace) {
         let mut name = [0u8; 17];
         // SAFETY: the kernel writes at most 16 bytes of name.
         let tid = unsafe {

@@ -4,7 +4,7 @@ use super::Spilling;
 use super::admission::SpillCandidate;
 use crate::threads::lock;
 use crate::warn;
-use gpumemtrace_capture::definition::Frame;
+use gpumemtrace_capture::definition::RecordedFrame;
 use gpumemtrace_capture::{Bytes, Definition};
 use gpumemtrace_stacks::{StackMode, Stacks, ThreadStacks};
 use std::backtrace::Backtrace;
@@ -93,7 +93,10 @@ fn python_line() -> Option<String> {
         match *definition {
             Definition::Name(id, ref text) => _ = names.borrow_mut().insert(id, text.clone()),
             // Frames are defined from the outside in.
-            Definition::Frame(_, Frame::Python(_, file, line) | Frame::Waiting(_, file, line)) => {
+            Definition::Frame(
+                _,
+                RecordedFrame::Python(_, file, line) | RecordedFrame::Waiting(_, file, line),
+            ) => {
                 lines.borrow_mut().push((file, line));
             }
             _ => {}

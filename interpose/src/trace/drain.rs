@@ -1,12 +1,12 @@
 //! The recorder thread: moves records from the ring into the file's chunks.
 
-use super::Trace;
+use super::LiveTrace;
 use super::file::TraceFile;
 use crate::warn;
 use gpumemtrace_capture::Definition;
 use gpumemtrace_capture::format::Ending;
-use gpumemtrace_capture::record::Record;
-use gpumemtrace_capture::ring::{Outcome, Ring, Slot};
+use gpumemtrace_capture::record::RingRecord;
+use gpumemtrace_capture::ring::{CallOutcome, Ring, Slot};
 use gpumemtrace_capture::writer::Writer;
 use gpumemtrace_stacks::prefetch;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -43,7 +43,7 @@ struct Drain {
     warned: bool,
 }
 
-pub fn run(trace: &Trace, file: TraceFile) {
+pub fn run(trace: &LiveTrace, file: TraceFile) {
     let delay = if file.ring_is_local() { LOCAL_RING_DELAY } else { IN_FILE_RING_DELAY };
     let (ring, area, path) = (trace.ring, file.log_area(), file.path().display().to_string());
     file.populate_ring();
@@ -91,9 +91,9 @@ impl Drain {
             prefetch(self.ring.slot_address(end.min(self.read + READ_AHEAD) - 1));
             match self.ring.read(self.read, &mut self.payload) {
                 Slot::Record { outcome, slots } => {
-                    match Record::parse(&self.payload, outcome) {
-                        Some(Record::Event(event)) => self.writer.add_event(event),
-                        Some(Record::Definition(bytes)) => {
+                    match RingRecord::parse(&self.payload, outcome) {
+                        Some(RingRecord::Event(event)) => self.writer.add_event(event),
+                        Some(RingRecord::Definition(bytes)) => {
                             self.writer.add_encoded_definition(&bytes)
                         }
                         None => {}
@@ -102,7 +102,7 @@ impl Drain {
                 }
                 _ if closing => self.read += 1,
                 Slot::Pending if self.blocked_for() >= PATIENCE_WITH_PENDING => {
-                    self.ring.complete(self.read, Outcome::default());
+                    self.ring.complete(self.read, CallOutcome::default());
                 }
                 Slot::Pending | Slot::Unwritten => return false,
             }

@@ -10,7 +10,7 @@ use clock::Clock;
 use file::TraceFile;
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::record::{EventWords, definition_words};
-use gpumemtrace_capture::ring::{Outcome, Ring};
+use gpumemtrace_capture::ring::{CallOutcome, Ring};
 use gpumemtrace_capture::{Definition, Event, OUT_OF_MEMORY, Op, RawEvent, ThreadId};
 use gpumemtrace_stacks::prefetch;
 use std::ffi::{CStr, CString};
@@ -33,7 +33,7 @@ const SPARED_BY_EVENTS: u64 = 256;
 
 /// What every event reads comes first, in two lines of the cache.
 #[repr(C, align(128))]
-pub struct Trace {
+pub struct LiveTrace {
     ring: Ring<'static>,
     /// Lost events that no `Gap` marks yet.
     unmarked: AtomicU64,
@@ -52,7 +52,7 @@ pub struct Trace {
 /// The place of an event whose call has not returned yet.
 pub struct PendingEvent(u64);
 
-impl Trace {
+impl LiveTrace {
     /// Creates this process's trace in `folder`, and starts the recorder thread.
     pub fn create(folder: &Path, max_size: u64) -> io::Result<&'static Self> {
         let (process, clock) = (process::describe(), Clock::start());
@@ -101,12 +101,15 @@ impl Trace {
     /// False if there was no room for it.
     pub fn define(&self, definition: &Definition) -> bool {
         let words = definition_words(definition);
-        self.append(&words, Some(Outcome::default()), SPARED_BY_DEFINITIONS).is_some()
+        self.append(&words, Some(CallOutcome::default()), SPARED_BY_DEFINITIONS).is_some()
     }
 
     #[inline(always)]
     pub fn write(&self, event: &Event) {
-        self.append_event(event, Some(Outcome { status: event.status, duration: event.duration }));
+        self.append_event(
+            event,
+            Some(CallOutcome { status: event.status, duration: event.duration }),
+        );
     }
 
     /// Records something that we measured ourselves.
@@ -128,7 +131,7 @@ impl Trace {
 
     /// False if the recorder could not wait any longer for the outcome.
     #[inline]
-    pub fn complete(&self, pending: PendingEvent, outcome: Outcome) -> bool {
+    pub fn complete(&self, pending: PendingEvent, outcome: CallOutcome) -> bool {
         self.ring.complete(pending.0, outcome)
     }
 
@@ -150,7 +153,7 @@ impl Trace {
     }
 
     #[inline(always)]
-    fn append_event(&self, event: &Event, outcome: Option<Outcome>) -> Option<u64> {
+    fn append_event(&self, event: &Event, outcome: Option<CallOutcome>) -> Option<u64> {
         let spared = if event.status == OUT_OF_MEMORY { 0 } else { SPARED_BY_EVENTS };
         if self.unmarked.load(Relaxed) != 0 {
             self.mark_gap(event.time, spared);
@@ -181,7 +184,11 @@ impl Trace {
         if lost > 0
             && self
                 .ring
-                .append_sparing(EventWords::new(&gap).as_slice(), Some(Outcome::default()), spared)
+                .append_sparing(
+                    EventWords::new(&gap).as_slice(),
+                    Some(CallOutcome::default()),
+                    spared,
+                )
                 .is_none()
         {
             self.unmarked.fetch_add(lost, Relaxed);
@@ -189,7 +196,7 @@ impl Trace {
     }
 
     #[inline(always)]
-    fn append(&self, words: &[u64], outcome: Option<Outcome>, spared: u64) -> Option<u64> {
+    fn append(&self, words: &[u64], outcome: Option<CallOutcome>, spared: u64) -> Option<u64> {
         let slots = self
             .ring
             .append_sparing(words, outcome, spared)
@@ -207,7 +214,7 @@ impl Trace {
     fn wait_and_append(
         &self,
         words: &[u64],
-        outcome: Option<Outcome>,
+        outcome: Option<CallOutcome>,
         spared: u64,
     ) -> Option<std::ops::Range<u64>> {
         let since = Instant::now();

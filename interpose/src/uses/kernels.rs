@@ -5,7 +5,7 @@ use crate::arguments::{KernelParameters, LaunchShape};
 use crate::driver::{self, call_driver};
 use crate::layers::calls::device_attribute;
 use crate::threads::lock;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::{ChipLimits, Definition, KernelDefinition, Op, StackId};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
@@ -89,7 +89,7 @@ impl KernelTable {
         handle: Handle,
         shape: LaunchShape,
         stack: impl FnOnce() -> StackId,
-        trace: &Trace,
+        trace: &LiveTrace,
     ) -> Option<&'static KnownKernel> {
         let kernel = self.cached(handle).or_else(|| {
             let named = self.learn(handle, shape, stack, trace)?;
@@ -111,7 +111,7 @@ impl KernelTable {
         handle: Handle,
         shape: LaunchShape,
         stack: impl FnOnce() -> StackId,
-        trace: &Trace,
+        trace: &LiveTrace,
     ) -> Option<&'static NamedKernel> {
         let index = lock(&self.index);
         if index.by_handle.contains_key(&handle) || index.by_identity.len() >= MOST_KERNELS {
@@ -147,7 +147,7 @@ impl KernelTable {
         unsafe { self.newest.load(Acquire).as_ref() }
     }
 
-    pub fn record_counts(&self, trace: &Trace) {
+    pub fn record_counts(&self, trace: &LiveTrace) {
         for kernel in std::iter::successors(self.newest(), |kernel| kernel.older) {
             let launches = kernel.launches.load(Relaxed);
             if kernel.recorded_launches.swap(launches, Relaxed) != launches {

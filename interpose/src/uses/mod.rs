@@ -11,7 +11,7 @@ use crate::abi::{Handle, SUCCESS, Status};
 use crate::arguments::KernelLaunch;
 use crate::session::Session;
 use crate::settings;
-use crate::trace::Trace;
+use crate::trace::LiveTrace;
 use gpumemtrace_capture::{Definition, Op, Space, StackId};
 use graphs::GraphUses;
 use kernels::KernelTable;
@@ -43,7 +43,7 @@ enum UseMode {
 
 pub struct UseWatcher {
     session: &'static Session,
-    trace: &'static Trace,
+    trace: &'static LiveTrace,
     mode: UseMode,
     kernels: KernelTable,
     graphs: GraphUses,

@@ -5,7 +5,7 @@ use crate::merge::Merged;
 use crate::module_calls::ModuleCalls;
 use crate::native::{LoadedModule, ReturnSite};
 use crate::python::{ModuleObject, PythonLine};
-use gpumemtrace_capture::definition::{self, Frame, Stack};
+use gpumemtrace_capture::definition::{self, RecordedFrame, Stack};
 use gpumemtrace_capture::{Definition, FrameId, ModuleCallId, ModuleId, NameId, StackId};
 use rustc_hash::FxHashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,7 +21,7 @@ const TOO_MANY_MODULES: &str =
 pub struct Interner {
     names: FxHashMap<Box<str>, NameId>,
     modules: u32,
-    frames: FxHashMap<Frame, FrameId>,
+    frames: FxHashMap<RecordedFrame, FrameId>,
     /// A radix tree from the outermost frame inwards. A stack, a number of its outer frames and the
     /// frame that comes next (or none) lead to the stack that first went that way.
     branches: FxHashMap<(StackId, usize, FrameId), StackId>,
@@ -58,8 +58,8 @@ impl Interner {
     pub fn stack(&mut self, frames: &[Merged], define: Define) -> Option<StackId> {
         let ids = frames.iter().rev().map(|frame| match frame {
             Merged::Native(site) => self.native(site, define),
-            Merged::Python(line) => self.line(Frame::Python, line, define),
-            Merged::Waiting(line) => self.line(Frame::Waiting, line, define),
+            Merged::Python(line) => self.line(RecordedFrame::Python, line, define),
+            Merged::Waiting(line) => self.line(RecordedFrame::Waiting, line, define),
         });
         let ids: Vec<FrameId> = ids.collect::<Option<_>>()?;
         if ids.is_empty() {
@@ -125,7 +125,7 @@ impl Interner {
 
     fn line(
         &mut self,
-        kind: fn(NameId, NameId, u32) -> Frame,
+        kind: fn(NameId, NameId, u32) -> RecordedFrame,
         line: &PythonLine,
         define: Define,
     ) -> Option<FrameId> {
@@ -137,7 +137,7 @@ impl Interner {
         if site.id.load(Relaxed) == 0 {
             let module = site.module.map_or(Some(ModuleId::NONE), |it| self.module(it, define))?;
             let name = site.name.as_ref().map_or(Some(NameId::NONE), |it| self.name(it, define))?;
-            let id = self.frame(Frame::Native(module, site.offset as u64, name), define)?;
+            let id = self.frame(RecordedFrame::Native(module, site.offset as u64, name), define)?;
             site.id.store(id.0, Relaxed);
         }
         Some(FrameId(site.id.load(Relaxed)))
@@ -154,7 +154,7 @@ impl Interner {
         Some(ModuleId(module.id.load(Relaxed)))
     }
 
-    fn frame(&mut self, frame: Frame, define: Define) -> Option<FrameId> {
+    fn frame(&mut self, frame: RecordedFrame, define: Define) -> Option<FrameId> {
         if let Some(&id) = self.frames.get(&frame) {
             return Some(id);
         }
@@ -191,7 +191,7 @@ mod tests {
             let id = (0..9).find_map(|_| interner.stack(&frames, &define)).unwrap();
             let dictionary = dictionary.borrow();
             let read = dictionary.stack(id).into_iter().map(|id| match dictionary.frame(id) {
-                Some(Frame::Python(_, _, line)) => line as usize - 1,
+                Some(RecordedFrame::Python(_, _, line)) => line as usize - 1,
                 other => panic!("{other:?}"),
             });
             assert_eq!(read.collect::<Vec<_>>(), picks);

@@ -3,6 +3,9 @@
 use crate::ModuleCall;
 use serde::{Deserialize, Serialize};
 
+/// Its name in release 0.1.
+pub use RecordedFrame as Frame;
+
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),*) => {$(
         $(#[$doc])*
@@ -45,7 +48,7 @@ pub enum Definition {
     Thread(Thread),
     Module(Module),
     Name(NameId, String),
-    Frame(FrameId, Frame),
+    Frame(FrameId, RecordedFrame),
     Stack(Stack),
     /// A driver function that the program obtained and that is passed through unrecorded.
     CoverageGap(String),
@@ -121,7 +124,7 @@ pub struct Module {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Frame {
+pub enum RecordedFrame {
     /// A return address, as a virtual address of the module's ELF file, and the mangled name of
     /// the exported function around it, if there is one.
     Native(ModuleId, u64, NameId),

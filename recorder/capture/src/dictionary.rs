@@ -22,7 +22,7 @@ pub struct Dictionary {
     apis: Vec<String>,
     allocators: BTreeMap<AllocatorId, Allocator>,
     names: FxHashMap<NameId, String>,
-    frames: FxHashMap<FrameId, Frame>,
+    frames: FxHashMap<FrameId, RecordedFrame>,
     stacks: FxHashMap<StackId, Stack>,
     module_calls: FxHashMap<ModuleCallId, ModuleCall>,
     in_modules: FxHashMap<StackId, ModuleCallId>,
@@ -75,7 +75,7 @@ impl Dictionary {
         self.names.get(&id).map(String::as_str)
     }
 
-    pub fn frame(&self, id: FrameId) -> Option<Frame> {
+    pub fn frame(&self, id: FrameId) -> Option<RecordedFrame> {
         self.frames.get(&id).copied()
     }
 

@@ -1,8 +1,11 @@
 //! How events and definitions are laid out as the words of a ring record.
 
 use crate::raw::{MAX_VALUES, RawEvent, Shape};
-use crate::ring::Outcome;
+use crate::ring::CallOutcome;
 use crate::{ContextId, Definition, StackId, ThreadId};
+
+/// Its name in release 0.1.
+pub use RingRecord as Record;
 
 const FIXED_WORDS: usize = 5;
 /// No operation has this tag.
@@ -17,7 +20,7 @@ pub struct EventWords {
 }
 
 impl EventWords {
-    /// Leaves out status and duration, which travel as the record's [`Outcome`].
+    /// Leaves out status and duration, which travel as the record's [`CallOutcome`].
     #[inline(always)]
     pub fn new(event: &RawEvent) -> Self {
         let [layout, ids, stream, traits] = event.shape.words();
@@ -45,16 +48,16 @@ pub fn definition_words(definition: &Definition) -> Vec<u64> {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Record {
+pub enum RingRecord {
     Event(RawEvent),
     /// A definition, as MessagePack.
     Definition(Vec<u8>),
 }
 
-impl Record {
+impl RingRecord {
     /// `None` if the words are not a whole record.
     #[inline(always)]
-    pub fn parse(words: &[u64], outcome: Outcome) -> Option<Self> {
+    pub fn parse(words: &[u64], outcome: CallOutcome) -> Option<Self> {
         let (&first, rest) = words.split_first()?;
         if first as u8 == DEFINITION_TAG {
             let mut bytes: Vec<u8> = rest.iter().flat_map(|word| word.to_le_bytes()).collect();

@@ -7,6 +7,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
+/// Its name in release 0.1.
+pub use CallOutcome as Outcome;
+
 pub const SLOT_WORDS: usize = 8;
 const PAYLOAD_WORDS: usize = SLOT_WORDS - 1;
 /// The control block before the slots. Words that different threads write lie 128 bytes apart.
@@ -23,7 +26,7 @@ const PENDING: u64 = 1;
 const COMMITTED: u64 = 2;
 const CONTINUATION: u64 = 3;
 const STATE_MASK: u64 = 3;
-/// State and lap fill the low 18 bits of a commit word; an [`Outcome`] fills the rest.
+/// State and lap fill the low 18 bits of a commit word; an [`CallOutcome`] fills the rest.
 const OUTCOME_SHIFT: u32 = 18;
 const STATUS_BITS: u32 = 14;
 /// Durations are stored in units of this many nanoseconds.
@@ -39,12 +42,12 @@ pub fn is_safe_on_file_system(magic: u32) -> bool {
 
 /// A call's result and duration. They share the commit word, so one store completes a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Outcome {
+pub struct CallOutcome {
     pub status: u16,
     pub duration: u64,
 }
 
-impl Outcome {
+impl CallOutcome {
     fn pack(self) -> u64 {
         let status = u64::from(self.status).min((1 << STATUS_BITS) - 1);
         let units =
@@ -67,7 +70,7 @@ pub enum Slot {
     /// A call that has begun and not returned.
     Pending,
     Record {
-        outcome: Outcome,
+        outcome: CallOutcome,
         slots: u64,
     },
 }
@@ -132,7 +135,7 @@ impl<'a> Ring<'a> {
     pub fn append(
         &self,
         payload: &[u64],
-        outcome: Option<Outcome>,
+        outcome: Option<CallOutcome>,
     ) -> Option<std::ops::Range<u64>> {
         self.append_sparing(payload, outcome, 0)
     }
@@ -142,7 +145,7 @@ impl<'a> Ring<'a> {
     pub fn append_sparing(
         &self,
         payload: &[u64],
-        outcome: Option<Outcome>,
+        outcome: Option<CallOutcome>,
         spared: u64,
     ) -> Option<std::ops::Range<u64>> {
         let count = payload.len().div_ceil(PAYLOAD_WORDS).max(1) as u64;
@@ -177,7 +180,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Completes a pending record. False if someone else did so first.
-    pub fn complete(&self, position: u64, outcome: Outcome) -> bool {
+    pub fn complete(&self, position: u64, outcome: CallOutcome) -> bool {
         let pending = self.stamp(position, PENDING);
         let committed = self.stamp(position, COMMITTED) | outcome.pack();
         self.slot(position)[0].compare_exchange(pending, committed, AcqRel, Relaxed).is_ok()
@@ -200,7 +203,7 @@ impl<'a> Ring<'a> {
             next = next.wrapping_add(1);
             if self.slot(next)[0].load(Relaxed) != self.stamp(next, CONTINUATION) {
                 let slots = next.wrapping_sub(position);
-                return Slot::Record { outcome: Outcome::unpack(commit), slots };
+                return Slot::Record { outcome: CallOutcome::unpack(commit), slots };
             }
         }
     }

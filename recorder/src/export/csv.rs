@@ -1,6 +1,6 @@
 //! A table as CSV.
 
-use super::table::{Cell, Table};
+use super::table::{Table, TableCell};
 use crate::model::Model;
 use std::io::{self, Write};
 
@@ -12,9 +12,9 @@ pub fn csv(models: &[Model], table: &Table, out: &mut impl Write) -> io::Result<
             for (index, cell) in cells.enumerate() {
                 let comma = if index == 0 { "" } else { "," };
                 match cell {
-                    Cell::Null => write!(out, "{comma}")?,
-                    Cell::Integer(number) => write!(out, "{comma}{number}")?,
-                    Cell::Text(text) => write!(out, "{comma}\"{}\"", inert(text))?,
+                    TableCell::Null => write!(out, "{comma}")?,
+                    TableCell::Integer(number) => write!(out, "{comma}{number}")?,
+                    TableCell::Text(text) => write!(out, "{comma}\"{}\"", inert(text))?,
                 }
             }
             writeln!(out)

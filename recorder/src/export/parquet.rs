@@ -1,6 +1,6 @@
 //! Tables as Parquet files.
 
-use super::table::{Cell, Table, Type, process_key};
+use super::table::{Table, TableCell, Type, process_key};
 use crate::model::Model;
 use parquet::basic::Compression;
 use parquet::data_type::{ByteArray, ByteArrayType, Int64Type};
@@ -27,7 +27,8 @@ pub fn parquet(models: &[Model], table: &Table, out: &mut (impl Write + Send)) -
     let schema = parse_message_type(&format!("message row {{ {} }}", String::from_iter(fields)))?;
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
     let mut file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
-    let mut columns: Vec<Column> = table.columns().map(|(_, kind)| Column::new(kind)).collect();
+    let mut columns: Vec<ParquetColumn> =
+        table.columns().map(|(_, kind)| ParquetColumn::new(kind)).collect();
     for model in models {
         table.for_each_row(model, |cells| {
             columns.iter_mut().zip(cells).for_each(|(column, cell)| column.push(cell));
@@ -42,7 +43,7 @@ pub fn parquet(models: &[Model], table: &Table, out: &mut (impl Write + Send)) -
     Ok(())
 }
 
-struct Column {
+struct ParquetColumn {
     kind: Type,
     /// 1 for each row that has a value, 0 for a null.
     present: Vec<i16>,
@@ -50,17 +51,17 @@ struct Column {
     texts: Vec<ByteArray>,
 }
 
-impl Column {
+impl ParquetColumn {
     fn new(kind: Type) -> Self {
         Self { kind, present: Vec::new(), integers: Vec::new(), texts: Vec::new() }
     }
 
-    fn push(&mut self, cell: Cell) {
-        self.present.push((!matches!(cell, Cell::Null)).into());
+    fn push(&mut self, cell: TableCell) {
+        self.present.push((!matches!(cell, TableCell::Null)).into());
         match cell {
-            Cell::Null => {}
-            Cell::Integer(number) => self.integers.push(number),
-            Cell::Text(text) => {
+            TableCell::Null => {}
+            TableCell::Integer(number) => self.integers.push(number),
+            TableCell::Text(text) => {
                 let repeated = self.texts.last().filter(|last| last.data() == text.as_bytes());
                 self.texts.push(repeated.cloned().unwrap_or_else(|| text.into()));
             }
@@ -70,15 +71,15 @@ impl Column {
 
 fn write_group<W: Write + Send>(
     file: &mut SerializedFileWriter<W>,
-    columns: &mut [Column],
+    columns: &mut [ParquetColumn],
 ) -> parquet::errors::Result<()> {
     if columns[0].present.is_empty() {
         return Ok(());
     }
     let mut group = file.next_row_group()?;
     for column in columns {
-        let Column { kind, present, integers, texts } =
-            std::mem::replace(column, Column::new(column.kind));
+        let ParquetColumn { kind, present, integers, texts } =
+            std::mem::replace(column, ParquetColumn::new(column.kind));
         let Some(mut writer) = group.next_column()? else { break };
         let present = Some(present.as_slice());
         match kind {

@@ -1,7 +1,7 @@
 //! The tables, and how each draws its rows from a trace.
 
-use super::changes::{Change, Changes};
-use super::table::{Cell, Sink, Table};
+use super::changes::{BlockChange, Changes};
+use super::table::{Sink, Table, TableCell};
 use crate::model::{Model, Origin};
 use crate::phases::{OpenPhases, Phase};
 use crate::trace::{Ended, Replay};
@@ -49,21 +49,21 @@ pub static TABLES: [Table; 6] = [
     },
 ];
 
-struct Place {
+struct CallContext {
     thread: ThreadId,
     phase: Option<NameId>,
     stack: StackId,
     is_tensor: bool,
 }
 
-impl Place {
+impl CallContext {
     fn of(event: &Event, phases: &OpenPhases) -> Self {
         let (Event { thread, stack, .. }, is_tensor) = (*event, super::is_tensor_request(event));
         Self { thread, phase: phases.innermost(thread), stack, is_tensor }
     }
 
     /// Gives `sink` the row of `cells` and this place.
-    fn write(&self, model: &Model, cells: &[Cell], sink: Sink) -> io::Result<()> {
+    fn write(&self, model: &Model, cells: &[TableCell], sink: Sink) -> io::Result<()> {
         let Origin { line, library, .. } = &*model.sites().origin(self.stack, self.is_tensor);
         let place = [
             tid(model, self.thread),
@@ -78,7 +78,7 @@ impl Place {
     }
 }
 
-fn tid(model: &Model, thread: ThreadId) -> Cell<'static> {
+fn tid(model: &Model, thread: ThreadId) -> TableCell<'static> {
     model.trace().dictionary().threads.get(&thread).map(|thread| thread.tid).into()
 }
 
@@ -100,7 +100,8 @@ fn allocations(model: &Model, sink: Sink) -> io::Result<()> {
             block.stream.into(),
         ];
         let Block { thread, stack, .. } = *block;
-        Place { thread, phase, stack, is_tensor: block.is_tensor() }.write(model, &cells, sink)
+        CallContext { thread, phase, stack, is_tensor: block.is_tensor() }
+            .write(model, &cells, sink)
     };
     let (mut changes, mut phases) = (Changes::default(), OpenPhases::default());
     let mut replay = Replay::new(model.trace(), &mut changes);
@@ -108,12 +109,12 @@ fn allocations(model: &Model, sink: Sink) -> io::Result<()> {
         phases.event(event, ledger);
         for (change, block) in changes.take() {
             match change {
-                Change::Born => {
+                BlockChange::Born => {
                     phase_of
                         .extend(phases.innermost(block.thread).map(|name| (block.serial, name)));
                 }
-                Change::Died => write(&block, phase_of.remove(&block.serial), Some(ledger))?,
-                Change::BecameSegment => {}
+                BlockChange::Died => write(&block, phase_of.remove(&block.serial), Some(ledger))?,
+                BlockChange::BecameSegment => {}
             }
         }
     }
@@ -195,7 +196,7 @@ fn transfers(model: &Model, sink: Sink) -> io::Result<()> {
             u8::from(flags.contains(CopyFlags::ASYNC)).into(),
             event.stream.into(),
         ];
-        Place::of(event, phases).write(model, &cells, sink)
+        CallContext::of(event, phases).write(model, &cells, sink)
     })
 }
 
@@ -211,7 +212,7 @@ fn failures(model: &Model, sink: Sink) -> io::Result<()> {
             super::call_bytes(event).into(),
             event.time.into(),
         ];
-        Place::of(event, phases).write(model, &cells, sink)
+        CallContext::of(event, phases).write(model, &cells, sink)
     })
 }
 

@@ -12,44 +12,44 @@ pub(super) enum Type {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Cell<'a> {
+pub(super) enum TableCell<'a> {
     Null,
     Integer(i64),
     Text(&'a str),
 }
 
-impl From<u64> for Cell<'_> {
+impl From<u64> for TableCell<'_> {
     fn from(number: u64) -> Self {
         Self::Integer(number.try_into().unwrap_or(i64::MAX))
     }
 }
 
-impl From<u32> for Cell<'_> {
+impl From<u32> for TableCell<'_> {
     fn from(number: u32) -> Self {
         Self::Integer(number.into())
     }
 }
 
-impl From<u8> for Cell<'_> {
+impl From<u8> for TableCell<'_> {
     fn from(number: u8) -> Self {
         Self::Integer(number.into())
     }
 }
 
-impl<'a> From<&'a str> for Cell<'a> {
+impl<'a> From<&'a str> for TableCell<'a> {
     fn from(text: &'a str) -> Self {
         if text.is_empty() { Self::Null } else { Self::Text(text) }
     }
 }
 
-impl<'a, T: Into<Cell<'a>>> From<Option<T>> for Cell<'a> {
+impl<'a, T: Into<TableCell<'a>>> From<Option<T>> for TableCell<'a> {
     fn from(value: Option<T>) -> Self {
         value.map_or(Self::Null, Into::into)
     }
 }
 
 /// Takes one row, in parts.
-pub(super) type Sink<'s> = &'s mut dyn FnMut(&[&[Cell]]) -> io::Result<()>;
+pub(super) type Sink<'s> = &'s mut dyn FnMut(&[&[TableCell]]) -> io::Result<()>;
 
 /// One kind of row. Every table starts with the columns that say which process a row is from.
 #[derive(Debug)]
@@ -71,10 +71,10 @@ impl Table {
     pub(super) fn for_each_row(
         &self,
         model: &Model,
-        mut take: impl FnMut(&mut dyn Iterator<Item = Cell>) -> io::Result<()>,
+        mut take: impl FnMut(&mut dyn Iterator<Item = TableCell>) -> io::Result<()>,
     ) -> io::Result<()> {
         let (key, process) = (process_key(model), model.process());
-        let lead: [Cell; 4] = [
+        let lead: [TableCell; 4] = [
             key.as_str().into(),
             process.host.as_str().into(),
             process.pid.into(),

@@ -2,7 +2,7 @@
 
 use crate::pickle::Node;
 use crate::trace::TraceBuilder;
-use gpumemtrace_capture::definition::Frame;
+use gpumemtrace_capture::definition::RecordedFrame;
 use gpumemtrace_capture::{FrameId, MAX_STACK_DEPTH, NameId, StackId};
 use rustc_hash::FxHashMap;
 
@@ -50,7 +50,8 @@ impl<'b> StackConverter<'b> {
         let line = node.get("line").number().and_then(|line| line.try_into().ok()).unwrap_or(0);
         // Windows takes either slash, and every rule about paths is written with this one.
         let file = shortened(node.get("filename")).replace('\\', "/");
-        let kind = if is_python(&file, line) { Frame::Python } else { Frame::Source };
+        let kind =
+            if is_python(&file, line) { RecordedFrame::Python } else { RecordedFrame::Source };
         let frame = kind(self.name(node.get("name")), self.builder.name(&file), line);
         let frame = self.builder.frame(frame);
         self.frames.insert(identity, frame);

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED, PAGE};
 
-use super::workload::Request;
+use super::workload::ReplayedRequest;
 
 /// One way of serving a program's requests.
-pub(super) trait Allocator {
-    fn allocate(&mut self, request: Request) -> Option<u64>;
+pub(super) trait ModelledAllocator {
+    fn allocate(&mut self, request: ReplayedRequest) -> Option<u64>;
     fn free(&mut self, address: u64);
     /// `torch.cuda.empty_cache()`.
     fn empty_cache(&mut self) {}
@@ -21,7 +21,7 @@ pub(super) trait Allocator {
 
 /// Counts memory and driver calls. Addresses never run out.
 #[derive(Default)]
-pub(super) struct Card {
+pub(super) struct ModelledCard {
     capacity: u64,
     used: Cell<u64>,
     pub peak: Cell<u64>,
@@ -31,7 +31,7 @@ pub(super) struct Card {
     addresses_used: Cell<u64>,
 }
 
-impl Card {
+impl ModelledCard {
     pub fn new(capacity: u64) -> Self {
         Self { capacity, ..Self::default() }
     }
@@ -71,7 +71,7 @@ impl Card {
 
 /// `cudaMalloc`: whole pages above 1 MiB, and best fit in shared pages below.
 pub(super) struct Driver<'a> {
-    card: &'a Card,
+    card: &'a ModelledCard,
     sizes: BTreeMap<u64, u64>,
     /// The holes in the shared pages, by size and by address.
     holes: BTreeSet<(u64, u64)>,
@@ -79,7 +79,7 @@ pub(super) struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(card: &'a Card) -> Self {
+    pub fn new(card: &'a ModelledCard) -> Self {
         Self { card, sizes: BTreeMap::new(), holes: BTreeSet::new(), hole_sizes: BTreeMap::new() }
     }
 
@@ -98,8 +98,8 @@ impl<'a> Driver<'a> {
     }
 }
 
-impl Allocator for Driver<'_> {
-    fn allocate(&mut self, request: Request) -> Option<u64> {
+impl ModelledAllocator for Driver<'_> {
+    fn allocate(&mut self, request: ReplayedRequest) -> Option<u64> {
         self.card.count_calls(1);
         let size = request.size.checked_next_multiple_of(if request.size > MAX_SHARED {
             PAGE

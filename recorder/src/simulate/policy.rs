@@ -3,10 +3,10 @@
 use gpumemtrace_capture::definition::Process;
 use gpumemtrace_pool::{Backing, PAGE};
 
-use super::card::{Allocator, Card, Driver};
+use super::card::{Driver, ModelledAllocator, ModelledCard};
 use super::pooled::Pooled;
 use super::torch::Torch;
-use super::workload::{Route, Step, Workload};
+use super::workload::{RequestRoute, Step, Workload};
 use crate::frameworks::torch;
 use crate::frameworks::torch_settings::AllocatorOptions;
 
@@ -75,14 +75,15 @@ impl Policy {
 
     /// Replays with `room` bytes to take, up to the first refusal.
     pub fn run(self, workload: &Workload, room: u64) -> Run {
-        let card = Card::new(room);
+        let card = ModelledCard::new(room);
         let refused = match self {
             Self::Driver => replay(workload, &card, Driver::new(&card), |_| false),
-            Self::Pool(backing) => {
-                replay(workload, &card, Pooled::new(&card, backing), |route| route != Route::Driver)
-            }
+            Self::Pool(backing) => replay(workload, &card, Pooled::new(&card, backing), |route| {
+                route != RequestRoute::Driver
+            }),
             Self::Torch { expandable, max_split_mib } => {
-                let served = if workload.has_tensors { Route::Tensor } else { Route::Malloc };
+                let served =
+                    if workload.has_tensors { RequestRoute::Tensor } else { RequestRoute::Malloc };
                 replay(workload, &card, Torch::new(&card, expandable, max_split_mib), |route| {
                     route == served
                 })
@@ -117,9 +118,9 @@ impl Policy {
 /// Gives `allocator` the requests that it `serves`, and the driver the rest.
 fn replay(
     workload: &Workload,
-    card: &Card,
-    mut allocator: impl Allocator,
-    serves: impl Fn(Route) -> bool,
+    card: &ModelledCard,
+    mut allocator: impl ModelledAllocator,
+    serves: impl Fn(RequestRoute) -> bool,
 ) -> Option<u64> {
     let mut driver = Driver::new(card);
     let mut blocks = vec![None; workload.slots as usize];

@@ -4,21 +4,21 @@ use std::ops::Range;
 
 use gpumemtrace_pool::{Backing, Disposal, PAGE, Pool, Settings, Upstream};
 
-use super::card::{Allocator, Card};
-use super::workload::Request;
+use super::card::{ModelledAllocator, ModelledCard};
+use super::workload::ReplayedRequest;
 
 const RESERVED_BYTES: u64 = 1 << 42;
 
-pub(super) struct Pooled<'a>(Pool<&'a Card>);
+pub(super) struct Pooled<'a>(Pool<&'a ModelledCard>);
 
 impl<'a> Pooled<'a> {
-    pub fn new(card: &'a Card, backing: Backing) -> Self {
+    pub fn new(card: &'a ModelledCard, backing: Backing) -> Self {
         Self(Pool::new(card, Settings::new(backing)))
     }
 }
 
-impl Allocator for Pooled<'_> {
-    fn allocate(&mut self, request: Request) -> Option<u64> {
+impl ModelledAllocator for Pooled<'_> {
+    fn allocate(&mut self, request: ReplayedRequest) -> Option<u64> {
         self.0.allocate(request.size)
     }
 
@@ -31,10 +31,10 @@ impl Allocator for Pooled<'_> {
     }
 }
 
-impl Upstream for &Card {
+impl Upstream for &ModelledCard {
     fn allocate(&mut self, size: u64) -> Option<u64> {
         self.count_calls(1);
-        Card::allocate(self, size)
+        ModelledCard::allocate(self, size)
     }
 
     fn release(&mut self, _: u64, size: u64) {

@@ -3,7 +3,7 @@
 use super::change::Alteration;
 use super::policy::Policy;
 use super::scenario::{Completion, Scenario, Sight};
-use super::workload::{Birth, Route, Step, Workload};
+use super::workload::{Birth, RequestRoute, Step, Workload};
 use super::{CapacitySource, ROUNDING_BYTES, capacity, recorded_policy, workloads};
 use crate::model::{Card, Failure, Model, Moment, State};
 use gpumemtrace_pool::PAGE;
@@ -197,7 +197,7 @@ impl Prognosis {
 /// The state at the last tensor that the workload has. By then libraries have loaded their code, and
 /// the process has not begun to end.
 fn settled_state(model: &Model, workload: &Workload, moment: u64) -> State {
-    let is_tensor = |it: &&Birth| matches!(workload.steps[it.step], Step::Allocate(request) if request.route == Route::Tensor);
+    let is_tensor = |it: &&Birth| matches!(workload.steps[it.step], Step::Allocate(request) if request.route == RequestRoute::Tensor);
     let last = workload.births.iter().rfind(is_tensor).map_or(moment, |it| it.serial + 1);
     model.cursor(Moment::Position(last.max(moment))).into_state()
 }

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use gpumemtrace_capture::definition::Frame;
+use gpumemtrace_capture::definition::RecordedFrame;
 use gpumemtrace_capture::{AllocFlags, Event, MemoryKind, OUT_OF_MEMORY, Op, StackId};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::card::{Allocator, Card, Driver};
+use super::card::{Driver, ModelledAllocator, ModelledCard};
 use super::torch::Torch;
-use super::workload::{Request, Route};
+use super::workload::{ReplayedRequest, RequestRoute};
 use super::*;
 use crate::trace::TraceBuilder;
 
@@ -23,7 +23,7 @@ impl Default for Recording {
     fn default() -> Self {
         let mut builder = TraceBuilder::default();
         let name = builder.name("train.py");
-        let frame = builder.frame(Frame::Python(name, name, 1));
+        let frame = builder.frame(RecordedFrame::Python(name, name, 1));
         builder.stack(&[frame]);
         Self(builder)
     }
@@ -177,8 +177,8 @@ proptest! {
         model in 0..5u8,
         steps in prop::collection::vec(((0..28u32).prop_flat_map(|bits| 1..=1u64 << bits), 0..2u16, 0..40usize), 1..300),
     ) {
-        let card = Card::new(400 * MIB);
-        let mut allocator: Box<dyn Allocator> = match model {
+        let card = ModelledCard::new(400 * MIB);
+        let mut allocator: Box<dyn ModelledAllocator> = match model {
             0 => Box::new(Driver::new(&card)),
             _ => Box::new(Torch::new(&card, model % 2 == 0, (model > 2).then_some(32))),
         };
@@ -187,7 +187,7 @@ proptest! {
             if victim < live.len() {
                 allocator.free(live.swap_remove(victim).0);
             }
-            if let Some(address) = allocator.allocate(Request { size, stream, route: Route::Tensor, slot: 0 }) {
+            if let Some(address) = allocator.allocate(ReplayedRequest { size, stream, route: RequestRoute::Tensor, slot: 0 }) {
                 prop_assert!(live.iter().all(|&(start, end)| end <= address || address + size <= start));
                 live.push((address, address + size));
             }

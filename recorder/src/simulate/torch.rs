@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::card::{Allocator, Card};
-use super::workload::Request;
+use super::card::{ModelledAllocator, ModelledCard};
+use super::workload::ReplayedRequest;
 
 const MIB: u64 = 1 << 20;
 const MIN_BLOCK: u64 = 512;
@@ -55,7 +55,7 @@ impl CachedBlock {
 }
 
 pub(super) struct Torch<'a> {
-    card: &'a Card,
+    card: &'a ModelledCard,
     expandable: bool,
     max_split: u64,
     in_blocks: u64,
@@ -66,7 +66,7 @@ pub(super) struct Torch<'a> {
 }
 
 impl<'a> Torch<'a> {
-    pub fn new(card: &'a Card, expandable: bool, max_split_mib: Option<u64>) -> Self {
+    pub fn new(card: &'a ModelledCard, expandable: bool, max_split_mib: Option<u64>) -> Self {
         let (blocks, free, unmapped) = Default::default();
         let max_split = max_split_mib.map_or(u64::MAX, |mib| mib.saturating_mul(MIB));
         Self { card, expandable, max_split, in_blocks: 0, blocks, free, unmapped }
@@ -252,8 +252,8 @@ impl<'a> Torch<'a> {
     }
 }
 
-impl Allocator for Torch<'_> {
-    fn allocate(&mut self, request: Request) -> Option<u64> {
+impl ModelledAllocator for Torch<'_> {
+    fn allocate(&mut self, request: ReplayedRequest) -> Option<u64> {
         let size =
             (request.size < EXPANDABLE_SPAN).then(|| request.size.next_multiple_of(MIN_BLOCK))?;
         let bin = Bin { stream: request.stream, small: size <= MAX_SMALL };

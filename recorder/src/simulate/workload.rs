@@ -17,7 +17,7 @@ const MOST_STREAMS: usize = 256;
 
 /// Who could serve a request.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Route {
+pub(super) enum RequestRoute {
     Tensor,
     /// A plain `cudaMalloc`.
     Malloc,
@@ -26,18 +26,18 @@ pub(super) enum Route {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Request {
+pub(super) struct ReplayedRequest {
     pub size: u64,
     /// A small number for the stream, since PyTorch keeps each one's blocks apart.
     pub stream: u16,
-    pub route: Route,
+    pub route: RequestRoute,
     /// Names the block until it is freed.
     pub slot: u32,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Step {
-    Allocate(Request),
+    Allocate(ReplayedRequest),
     Free {
         slot: u32,
     },
@@ -61,7 +61,7 @@ pub(super) struct Birth {
 #[derive(Clone, Copy)]
 pub(super) struct Refusal {
     pub step: usize,
-    pub request: Request,
+    pub request: ReplayedRequest,
     /// What the run held then, and the card's free and total bytes as sampled nearest to then.
     pub held: u64,
     pub sample: Option<(u64, u64)>,
@@ -113,25 +113,31 @@ fn footprint(block: &Block) -> u64 {
 }
 
 impl Workload {
-    fn request(&mut self, kind: MemoryKind, flags: AllocFlags, size: u64, stream: u64) -> Request {
+    fn request(
+        &mut self,
+        kind: MemoryKind,
+        flags: AllocFlags,
+        size: u64,
+        stream: u64,
+    ) -> ReplayedRequest {
         let route = match kind {
             MemoryKind::Tensor if flags.allocator(kind) >= AllocatorId::FIRST_DECLARED => {
-                Route::Driver
+                RequestRoute::Driver
             }
-            MemoryKind::Tensor => Route::Tensor,
-            MemoryKind::Device => Route::Malloc,
-            MemoryKind::StreamOrdered if flags.contains(AllocFlags::TORCH) => Route::Tensor,
-            _ => Route::Driver,
+            MemoryKind::Tensor => RequestRoute::Tensor,
+            MemoryKind::Device => RequestRoute::Malloc,
+            MemoryKind::StreamOrdered if flags.contains(AllocFlags::TORCH) => RequestRoute::Tensor,
+            _ => RequestRoute::Driver,
         };
-        self.has_tensors |= route == Route::Tensor;
-        self.has_async_tensors |= route == Route::Tensor && kind != MemoryKind::Tensor;
+        self.has_tensors |= route == RequestRoute::Tensor;
+        self.has_async_tensors |= route == RequestRoute::Tensor && kind != MemoryKind::Tensor;
         let next = self.streams.len() as u16;
         let stream = *self.streams.entry(stream).or_insert(next);
         let slot = self.spare_slots.pop().unwrap_or_else(|| {
             self.slots += 1;
             self.slots - 1
         });
-        Request { size: size.max(1), stream, route, slot }
+        ReplayedRequest { size: size.max(1), stream, route, slot }
     }
 
     /// A recording lacks a tensor's stream. But each stream has an expandable segment of its own for large tensors and
@@ -162,7 +168,7 @@ impl Workload {
             self.has_expandable_segments |= is_expandable(block);
             if is_private {
                 let request = self.request(block.kind, block.flags, block.size, 0);
-                self.allocate(block, Request { route: Route::Driver, ..request });
+                self.allocate(block, ReplayedRequest { route: RequestRoute::Driver, ..request });
             }
         } else if block.is_in_use() {
             // Only here: the pages that PyTorch gathers for a request that then fails are not the run's peak.
@@ -176,7 +182,7 @@ impl Workload {
         }
     }
 
-    fn allocate(&mut self, block: &Block, request: Request) {
+    fn allocate(&mut self, block: &Block, request: ReplayedRequest) {
         let (step, Block { serial, stack, born: time, .. }) = (self.steps.len(), *block);
         self.live.insert(serial, (request.slot, step));
         self.births.push(Birth { step, serial, time, stack, may_be_padded: false });
@@ -211,7 +217,7 @@ impl Workload {
         self.has_expandable_segments |= is_expandable(block);
         let Some(&(_, step)) = self.live.get(&block.serial) else { return };
         match &mut self.steps[step] {
-            Step::Allocate(request) if is_private => request.route = Route::Driver,
+            Step::Allocate(request) if is_private => request.route = RequestRoute::Driver,
             step => {
                 *step = Step::Withdrawn;
                 self.live.remove(&block.serial);

@@ -13,7 +13,7 @@ pub use summary::{
 };
 
 use binary::Binary;
-use gpumemtrace_capture::definition::Frame as Recorded;
+use gpumemtrace_capture::definition::RecordedFrame;
 use gpumemtrace_capture::{Dictionary, FrameId, ModuleId, NameId, StackId};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::{BuildHasher, Hash};
@@ -133,7 +133,7 @@ impl Symbols {
 
     /// The module of a recorded native frame, and the role that its path alone gives it.
     fn module_of(&self, id: FrameId) -> Option<(Arc<str>, Role)> {
-        let Recorded::Native(module, ..) = self.dictionary.frame(id)? else { return None };
+        let RecordedFrame::Native(module, ..) = self.dictionary.frame(id)? else { return None };
         Some(self.modules.get(module, || {
             let path = self.dictionary.modules.get(&module).map_or("", |module| &module.path);
             let path: Arc<str> = path.into();
@@ -142,7 +142,10 @@ impl Symbols {
     }
 
     fn is_python(&self, id: FrameId) -> bool {
-        matches!(self.dictionary.frame(id), Some(Recorded::Python(..) | Recorded::Waiting(..)))
+        matches!(
+            self.dictionary.frame(id),
+            Some(RecordedFrame::Python(..) | RecordedFrame::Waiting(..))
+        )
     }
 
     /// Only the Python and waiting frames, innermost first. This opens no binary.
@@ -156,7 +159,7 @@ impl Symbols {
     pub(crate) fn innermost_native_names(&self, id: StackId) -> impl Iterator<Item = Arc<str>> {
         let native = self.dictionary.stack(id).into_iter().take_while(|&id| !self.is_python(id));
         native.filter_map(|id| match self.dictionary.frame(id)? {
-            Recorded::Native(_, _, name) | Recorded::Source(name, ..) => {
+            RecordedFrame::Native(_, _, name) | RecordedFrame::Source(name, ..) => {
                 self.demangled.get(name, || Some(demangle::readable(&self.name(name)?).into()))
             }
             _ => None,
@@ -175,14 +178,16 @@ impl Symbols {
             };
             let mut frames = match self.dictionary.frame(id) {
                 None => Vec::new(),
-                Some(Recorded::Native(module, offset, name)) => self.native(module, offset, name),
-                Some(Recorded::Python(function, file, line)) => {
+                Some(RecordedFrame::Native(module, offset, name)) => {
+                    self.native(module, offset, name)
+                }
+                Some(RecordedFrame::Python(function, file, line)) => {
                     vec![source(FrameKind::Python, function, file, line)]
                 }
-                Some(Recorded::Waiting(function, file, line)) => {
+                Some(RecordedFrame::Waiting(function, file, line)) => {
                     vec![source(FrameKind::Waiting, function, file, line)]
                 }
-                Some(Recorded::Source(function, file, line)) => {
+                Some(RecordedFrame::Source(function, file, line)) => {
                     let mut frame = source(FrameKind::Native, function, file, line);
                     frame.function = frame.function.map(|name| demangle::readable(&name).into());
                     vec![frame]

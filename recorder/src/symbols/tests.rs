@@ -23,7 +23,7 @@ impl Builder {
         NameId(self.last_id)
     }
 
-    fn push(mut self, frame: Recorded) -> Self {
+    fn push(mut self, frame: RecordedFrame) -> Self {
         self.dictionary.insert(Definition::Frame(FrameId(self.last_id), frame));
         self.frames.push(FrameId(self.last_id));
         self
@@ -34,10 +34,15 @@ impl Builder {
         let id = ModuleId(self.last_id);
         let module = Module { id, path: path.into(), build_id: BUILD_ID.into() };
         self.dictionary.insert(Definition::Module(module));
-        self.push(Recorded::Native(id, offset, name))
+        self.push(RecordedFrame::Native(id, offset, name))
     }
 
-    fn line(mut self, kind: fn(NameId, NameId, u32) -> Recorded, name: &str, file: &str) -> Self {
+    fn line(
+        mut self,
+        kind: fn(NameId, NameId, u32) -> RecordedFrame,
+        name: &str,
+        file: &str,
+    ) -> Self {
         let frame = kind(self.name(name), self.name(file), 7);
         self.push(frame)
     }
@@ -67,10 +72,10 @@ fn a_pytorch_stack_folds_to_the_users_lines() {
         .native("/opt/x/libcudart.so.12", 1, "cudaMallocAsync_ptsz")
         .native(&format!("{TORCH}/lib/libc10_cuda.so"), 2, "")
         .native("/venv/bin/python3.12", 3, "")
-        .line(Recorded::Python, "forward", &format!("{TORCH}/nn/modules/linear.py"))
-        .line(Recorded::Python, "_call_impl", &format!("{TORCH}/nn/modules/module.py"))
-        .line(Recorded::Python, "forward", "/home/a/model.py")
-        .line(Recorded::Python, "_run_code", "<frozen runpy>")
+        .line(RecordedFrame::Python, "forward", &format!("{TORCH}/nn/modules/linear.py"))
+        .line(RecordedFrame::Python, "_call_impl", &format!("{TORCH}/nn/modules/module.py"))
+        .line(RecordedFrame::Python, "forward", "/home/a/model.py")
+        .line(RecordedFrame::Python, "_run_code", "<frozen runpy>")
         .native("/lib/libc.so.6", 4, "__libc_start_main")
         .native("/home/a/embedder", 5, "")
         .symbols();
@@ -88,8 +93,8 @@ fn a_backward_stack_names_its_operator_and_the_waiting_line() {
         "_ZN5torch8autograd9generated14AddmmBackward05applyEOSt6vectorIN2at6TensorESaIS5_EE";
     let stack = Builder::default()
         .native(&format!("{TORCH}/lib/libtorch_cpu.so"), 1, apply)
-        .line(Recorded::Waiting, "backward", &format!("{TORCH}/_tensor.py"))
-        .line(Recorded::Waiting, "step\x1b", "train.py")
+        .line(RecordedFrame::Waiting, "backward", &format!("{TORCH}/_tensor.py"))
+        .line(RecordedFrame::Waiting, "step\x1b", "train.py")
         .resolve();
     assert_eq!(backward_operator(&stack), Some("AddmmBackward0"));
     assert_eq!(blame(&stack).unwrap().to_string(), "step\u{fffd} (train.py:7, waiting)");
@@ -110,9 +115,9 @@ fn a_static_runtime_and_header_templates_are_not_the_users() {
 #[test]
 fn an_installed_application_is_blamed_before_its_framework_and_launcher() {
     let stack = Builder::default()
-        .line(Recorded::Python, "empty", &format!("{TORCH}/cuda/memory.py"))
-        .line(Recorded::Python, "grow", "/venv/lib/python3.12/site-packages/server/cache.py")
-        .line(Recorded::Python, "<module>", "/venv/bin/server")
+        .line(RecordedFrame::Python, "empty", &format!("{TORCH}/cuda/memory.py"))
+        .line(RecordedFrame::Python, "grow", "/venv/lib/python3.12/site-packages/server/cache.py")
+        .line(RecordedFrame::Python, "<module>", "/venv/bin/server")
         .resolve();
     assert_eq!(blame(&stack).unwrap().to_string(), "grow (cache.py:7)");
 }

@@ -1,6 +1,6 @@
 //! Making a trace in memory, for imports and tests.
 
-use gpumemtrace_capture::definition::{Frame, Stack};
+use gpumemtrace_capture::definition::{RecordedFrame, Stack};
 use gpumemtrace_capture::format::{Ending, FileHeader, HEADER_BYTES};
 use gpumemtrace_capture::writer::Writer;
 use gpumemtrace_capture::{Definition, Event, FrameId, NameId, RawEvent, StackId};
@@ -11,7 +11,7 @@ const CHUNK_EVENTS: u32 = 1 << 14;
 pub struct TraceBuilder {
     writer: Writer<Vec<u8>>,
     names: FxHashMap<String, NameId>,
-    frames: FxHashMap<Frame, FrameId>,
+    frames: FxHashMap<RecordedFrame, FrameId>,
     stacks: FxHashMap<Vec<FrameId>, StackId>,
 }
 
@@ -47,7 +47,7 @@ impl TraceBuilder {
         id
     }
 
-    pub fn frame(&mut self, frame: Frame) -> FrameId {
+    pub fn frame(&mut self, frame: RecordedFrame) -> FrameId {
         let next = FrameId(self.frames.len() as u32 + 1);
         *self.frames.entry(frame).or_insert_with(|| {
             self.writer.add_definition(&Definition::Frame(next, frame));

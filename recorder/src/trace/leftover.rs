@@ -2,7 +2,7 @@
 
 use super::storage::TraceBytes;
 use gpumemtrace_capture::format::{Ending, FileHeader, HEADER_BYTES, from_message_pack};
-use gpumemtrace_capture::record::Record;
+use gpumemtrace_capture::record::RingRecord;
 use gpumemtrace_capture::ring::{ENDING_WORD, Ring, Slot};
 use gpumemtrace_capture::{Dictionary, Event};
 use std::fs::{File, OpenOptions};
@@ -72,9 +72,9 @@ impl RingCopy {
                 continue;
             };
             position = position.saturating_add(slots);
-            match Record::parse(&payload, outcome) {
-                Some(Record::Event(raw)) => events.push(Event::from(&raw)),
-                Some(Record::Definition(bytes)) => {
+            match RingRecord::parse(&payload, outcome) {
+                Some(RingRecord::Event(raw)) => events.push(Event::from(&raw)),
+                Some(RingRecord::Definition(bytes)) => {
                     from_message_pack(&bytes)
                         .into_iter()
                         .for_each(|found| dictionary.insert(found));

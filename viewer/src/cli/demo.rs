@@ -15,13 +15,13 @@ Examples:
 /// Record a small training job that runs out of memory on a simulated GPU, and report on it
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct DemoArguments {
     /// The folder for the trace; by default the current one [GPUMEMTRACE_OUTPUT]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
 }
 
-pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
+pub fn run(arguments: DemoArguments, bundle: &Bundle) -> Result<ExitCode> {
     let home = bundle::unpack(bundle.demo)?;
     let mut command = Command::new(home.join("bin/train"));
     // The user's settings, and above all their path to a real driver, do not apply.

@@ -22,7 +22,7 @@ Examples:
 /// Compare the memory in use, by call site, between two runs or two moments
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct DiffArguments {
     /// A trace, a folder of traces or a PyTorch snapshot, as PATH or PATH@MOMENT
     a: PathBuf,
     /// The same, or @MOMENT for another moment of A
@@ -74,7 +74,7 @@ impl AllowedRise {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: DiffArguments) -> Result<ExitCode> {
     let (path_a, when_a) = split(&arguments.a, arguments.at)?;
     let (path_b, when_b) = split(&arguments.b, arguments.at)?;
     let load = |path: Option<&Path>| super::load(&Vec::from_iter(path.map(Path::to_owned)));

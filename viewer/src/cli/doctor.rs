@@ -26,7 +26,7 @@ print(*sys.version_info[:2], int(bool(sysconfig.get_config_var("Py_GIL_DISABLED"
 /// Say what would be seen on this machine, and what would not
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  gpumemtrace doctor\n  gpumemtrace doctor --calibrate")]
-pub struct Arguments {
+pub struct DoctorArguments {
     /// Measure what copies cost on this GPU, for the savings that reports estimate
     #[arg(long)]
     calibrate: bool,
@@ -44,7 +44,7 @@ impl Checks {
     }
 }
 
-pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
+pub fn run(arguments: DoctorArguments, bundle: &Bundle) -> Result<ExitCode> {
     if arguments.probe {
         let probe = if arguments.calibrate { bundle.calibration_probe } else { bundle.probe };
         return super::print(probe().err().unwrap_or_default()).map(|()| ExitCode::SUCCESS);

@@ -25,13 +25,13 @@ Examples:
 /// Write the report as a web page, or convert to the format of another tool
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct ExportArguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// What to write [default: by the extension of FILE]
     #[arg(short, long, ignore_case = true)]
-    format: Option<Format>,
+    format: Option<ExportFormat>,
     /// Where to write. For parquet, a folder gets every table [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -44,7 +44,7 @@ pub struct Arguments {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+enum ExportFormat {
     /// The report and its charts, in one web page (.html)
     Html,
     /// A snapshot for PyTorch's memory_viz (.pickle)
@@ -63,7 +63,7 @@ enum Format {
     Parquet,
 }
 
-impl Format {
+impl ExportFormat {
     fn of(file: &Path) -> Option<Self> {
         let name = file.to_string_lossy().to_ascii_lowercase().replace(".pb.gz", ".pprof");
         Some(match name.rsplit_once('.')?.1 {
@@ -80,10 +80,10 @@ impl Format {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    use Format::*;
+pub fn run(arguments: ExportArguments) -> Result<ExitCode> {
+    use ExportFormat::*;
     let file = arguments.output.as_deref().filter(|&file| file != "-");
-    let format = arguments.format.or_else(|| Format::of(file?));
+    let format = arguments.format.or_else(|| ExportFormat::of(file?));
     let format = format
         .context("name a --format: html, torch, perfetto, pprof, folded, svg, csv or parquet")?;
     let is_table = matches!(format, Csv | Parquet);
@@ -116,15 +116,15 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn write(job: &Job, format: Format, table: &Table, at: When, out: &mut Output) -> Result<()> {
+fn write(job: &Job, format: ExportFormat, table: &Table, at: When, out: &mut Output) -> Result<()> {
     match format {
-        Format::Html => {
+        ExportFormat::Html => {
             let report = Report::new(job, Suppressions::default());
             out.write_all(
                 report.html(at.find(report.diagnosis.focus)?, &at.to_string()).as_bytes(),
             )?;
         }
-        Format::Torch => {
+        ExportFormat::Torch => {
             let model = one_process(job);
             let dropped = export::torch(model, at.find(model)?, out)?;
             if dropped > 0 {
@@ -132,15 +132,15 @@ fn write(job: &Job, format: Format, table: &Table, at: When, out: &mut Output) -
                 warn(&format!("left out the first {count} steps of history; --at moves its end"));
             }
         }
-        Format::Svg => {
+        ExportFormat::Svg => {
             let model = one_process(job);
             export::svg(model, profile_moment(model, at)?, out)?;
         }
-        Format::Perfetto => export::perfetto(&job.processes, out)?,
-        Format::Pprof => export::pprof(&all_moments(job, at)?, out)?,
-        Format::Folded => export::folded(&all_moments(job, at)?, out)?,
-        Format::Csv => export::csv(&job.processes, table, out)?,
-        Format::Parquet => export::parquet(&job.processes, table, out)?,
+        ExportFormat::Perfetto => export::perfetto(&job.processes, out)?,
+        ExportFormat::Pprof => export::pprof(&all_moments(job, at)?, out)?,
+        ExportFormat::Folded => export::folded(&all_moments(job, at)?, out)?,
+        ExportFormat::Csv => export::csv(&job.processes, table, out)?,
+        ExportFormat::Parquet => export::parquet(&job.processes, table, out)?,
     }
     Ok(())
 }

@@ -22,7 +22,7 @@ Examples:
 /// Find the largest batch for a card, and the need at any batch
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct FitArguments {
     /// A trace, folder of traces or PyTorch snapshot for each run [default: the latest run in this folder]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -45,8 +45,8 @@ fn batch(text: &str) -> Result<u64, String> {
     batch.ok_or_else(|| format!("expected a whole number from 1 to {}", count(LARGEST_BATCH)))
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { paths, batch: batches, mut predict, capacity, json } = arguments;
+pub fn run(arguments: FitArguments) -> Result<ExitCode> {
+    let FitArguments { paths, batch: batches, mut predict, capacity, json } = arguments;
     let runs: Vec<&[PathBuf]> =
         if paths.is_empty() { vec![&[]] } else { paths.chunks(1).collect() };
     let (wanted, given) =

@@ -8,13 +8,13 @@ use std::process::ExitCode;
 /// Print the path of libgpumemtrace.so, for LD_PRELOAD
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  LD_PRELOAD=$(gpumemtrace lib-path) python train.py")]
-pub struct Arguments {
+pub struct LibPathArguments {
     /// Copy the library into this folder, as for a container, and print the copy's path
     #[arg(long, value_name = "DIR")]
     install: Option<PathBuf>,
 }
 
-pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
+pub fn run(arguments: LibPathArguments, bundle: &Bundle) -> Result<ExitCode> {
     let path = match arguments.install {
         None => bundle.library_path()?,
         Some(folder) => {

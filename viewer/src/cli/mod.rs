@@ -42,24 +42,24 @@ Examples:
 /// Records the GPU memory of unmodified CUDA programs, and says where it went.
 #[derive(Parser)]
 #[command(name = "gpumemtrace", version, after_help = EXAMPLES)]
-struct Arguments {
+struct CommandLine {
     #[command(subcommand)]
-    command: Command,
+    command: Action,
 }
 
 #[derive(Subcommand)]
-enum Command {
-    Run(Box<run::Arguments>),
-    Report(report::Arguments),
-    Snapshot(snapshot::Arguments),
-    Diff(diff::Arguments),
-    View(view::Arguments),
-    Demo(demo::Arguments),
-    LibPath(lib_path::Arguments),
-    Doctor(doctor::Arguments),
-    Simulate(simulate::Arguments),
-    Fit(fit::Arguments),
-    Export(export::Arguments),
+enum Action {
+    Run(Box<run::RunArguments>),
+    Report(report::ReportArguments),
+    Snapshot(snapshot::SnapshotArguments),
+    Diff(diff::DiffArguments),
+    View(view::ViewArguments),
+    Demo(demo::DemoArguments),
+    LibPath(lib_path::LibPathArguments),
+    Doctor(doctor::DoctorArguments),
+    Simulate(simulate::SimulateArguments),
+    Fit(fit::FitArguments),
+    Export(export::ExportArguments),
     Completions(manual::Completions),
     Man(manual::ManPage),
     #[command(subcommand, hide = true)]
@@ -68,21 +68,21 @@ enum Command {
 
 /// Runs the program. Every error exits with 2.
 pub fn main(bundle: &Bundle) -> ExitCode {
-    let outcome = match Arguments::parse().command {
-        Command::Run(arguments) => run::run(*arguments, bundle),
-        Command::Report(arguments) => report::run(arguments),
-        Command::Snapshot(arguments) => snapshot::run(arguments),
-        Command::Diff(arguments) => diff::run(arguments),
-        Command::View(arguments) => view::run(arguments),
-        Command::Demo(arguments) => demo::run(arguments, bundle),
-        Command::LibPath(arguments) => lib_path::run(arguments, bundle),
-        Command::Doctor(arguments) => doctor::run(arguments, bundle),
-        Command::Simulate(arguments) => simulate::run(arguments),
-        Command::Fit(arguments) => fit::run(arguments),
-        Command::Export(arguments) => export::run(arguments),
-        Command::Completions(arguments) => manual::completions(arguments, Arguments::command()),
-        Command::PythonQuery(question) => python_query::run(question),
-        Command::Man(_) => manual::man(Arguments::command()),
+    let outcome = match CommandLine::parse().command {
+        Action::Run(arguments) => run::run(*arguments, bundle),
+        Action::Report(arguments) => report::run(arguments),
+        Action::Snapshot(arguments) => snapshot::run(arguments),
+        Action::Diff(arguments) => diff::run(arguments),
+        Action::View(arguments) => view::run(arguments),
+        Action::Demo(arguments) => demo::run(arguments, bundle),
+        Action::LibPath(arguments) => lib_path::run(arguments, bundle),
+        Action::Doctor(arguments) => doctor::run(arguments, bundle),
+        Action::Simulate(arguments) => simulate::run(arguments),
+        Action::Fit(arguments) => fit::run(arguments),
+        Action::Export(arguments) => export::run(arguments),
+        Action::Completions(arguments) => manual::completions(arguments, CommandLine::command()),
+        Action::PythonQuery(question) => python_query::run(question),
+        Action::Man(_) => manual::man(CommandLine::command()),
     };
     outcome.unwrap_or_else(|error| {
         warn(&format!("{error:#}"));

@@ -22,7 +22,7 @@ Examples:
 /// Say why memory ran out, who held it at the peak, and what leaked
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct ReportArguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -112,7 +112,7 @@ impl Condition {
     }
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: ReportArguments) -> Result<ExitCode> {
     let mut suppressions = Suppressions::default();
     for path in &arguments.suppressions {
         let added =

@@ -23,7 +23,7 @@ Examples:
 /// Record a program, then print its report
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct RunArguments {
     /// The folder for traces; by default the current one [GPUMEMTRACE_OUTPUT]
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -93,7 +93,7 @@ fn size_cap(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn run(arguments: Arguments, bundle: &Bundle) -> Result<ExitCode> {
+pub fn run(arguments: RunArguments, bundle: &Bundle) -> Result<ExitCode> {
     let program = &arguments.command[0];
     let mut command = Command::new(program);
     command.args(&arguments.command[1..]);

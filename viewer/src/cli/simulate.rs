@@ -20,7 +20,7 @@ Examples:
 /// Replay a run under other allocators and capacities, and say what would have fitted
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct SimulateArguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -37,7 +37,7 @@ pub(super) fn capacity(text: &str) -> Result<u64, &'static str> {
     size.ok_or("expected a size of at least 1M, with its unit, such as 24G or 512 MiB")
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: SimulateArguments) -> Result<ExitCode> {
     let job = super::load(&arguments.paths)?;
     let replays =
         job.processes.iter().map(|model| (model, simulate_whole_step(model, arguments.capacity)));

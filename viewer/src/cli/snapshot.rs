@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Format {
+enum SnapshotFormat {
     Text,
     Json,
     #[value(alias = "messagepack")]
@@ -24,7 +24,7 @@ Examples:
 /// List every segment and block at one moment, with the holes and what pins them
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct SnapshotArguments {
     /// A trace, a folder of traces or a PyTorch snapshot [default: the latest run in this folder]
     path: Option<PathBuf>,
     /// peak, oom, start, end, step:N, event:N, or a time such as 90s [default: oom, or else peak]
@@ -34,7 +34,7 @@ pub struct Arguments {
     #[arg(long)]
     pid: Option<u32>,
     #[arg(long, value_enum, ignore_case = true, default_value = "text")]
-    format: Format,
+    format: SnapshotFormat,
     /// The same as --format json
     #[arg(long, conflicts_with = "format")]
     json: bool,
@@ -43,11 +43,11 @@ pub struct Arguments {
     output: Option<PathBuf>,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let format = if arguments.json { Format::Json } else { arguments.format };
+pub fn run(arguments: SnapshotArguments) -> Result<ExitCode> {
+    let format = if arguments.json { SnapshotFormat::Json } else { arguments.format };
     let is_on_screen = arguments.output.is_none() && io::stdout().is_terminal();
     ensure!(
-        format != Format::Msgpack || !is_on_screen,
+        format != SnapshotFormat::Msgpack || !is_on_screen,
         "MessagePack is binary: name a file with -o"
     );
     let job = super::load(arguments.path.as_slice())?;
@@ -65,11 +65,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     let taken = model.snapshot(arguments.at.unwrap_or(usual).find(model)?);
     let bytes = match format {
-        Format::Text => {
+        SnapshotFormat::Text => {
             snapshot::text(model, &taken, is_on_screen && wants_colour(&io::stdout())).into()
         }
-        Format::Json => format!("{:#}\n", snapshot::data(model, &taken)).into(),
-        Format::Msgpack => rmp_serde::to_vec(&snapshot::data(model, &taken))?,
+        SnapshotFormat::Json => format!("{:#}\n", snapshot::data(model, &taken)).into(),
+        SnapshotFormat::Msgpack => rmp_serde::to_vec(&snapshot::data(model, &taken))?,
     };
     match arguments.output {
         None => super::print(bytes)?,

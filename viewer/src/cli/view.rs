@@ -13,7 +13,7 @@ Examples:
 /// Explore a trace in the terminal: timeline, memory map, call tree, leaks and replay
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Arguments {
+pub struct ViewArguments {
     /// Traces, folders of traces or PyTorch snapshots [default: the latest run in this folder]
     #[arg(value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -25,7 +25,7 @@ pub struct Arguments {
     ascii: bool,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
+pub fn run(arguments: ViewArguments) -> Result<ExitCode> {
     let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
     ensure!(
         io::stdout().is_terminal() && !is_dumb,

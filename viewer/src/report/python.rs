@@ -46,8 +46,7 @@ pub fn memory(model: &Model) -> Value {
 
 pub fn usage(model: &Model, usage: &PhaseUsage) -> Value {
     let PhaseUsage { number, phase, left, has_gap } = usage;
-    let (sites, kept) =
-        (model.sites().group(left), model.keepers_by_site(left, LATEST));
+    let (sites, kept) = (model.sites().group(left), model.keepers_by_site(left, LATEST));
     let left_bytes = sites.iter().map(|site| site.bytes).fold(0, u64::saturating_add);
     let mut page = Page::new(false);
     let rise = Bytes(phase.peak_bytes.saturating_sub(phase.start_bytes));

@@ -21,7 +21,7 @@ use command::Command;
 use controls::Controls;
 use crossbeam_channel::Receiver;
 use ratatui::crossterm::event::{Event, MouseEventKind};
-use state::{App, Source, Subject};
+use state::{App, Subject, ViewRequest};
 use std::time::{Duration, Instant};
 use terminal::{Input, Screen};
 use theme::Theme;
@@ -35,15 +35,15 @@ pub fn run(paths: Vec<std::path::PathBuf>, follow: bool, ascii: bool) -> Result<
     theme.ascii |= ascii;
     let (sender, input) = crossbeam_channel::unbounded();
     let screen = Screen::take(sender)?;
-    let mut session = Session { screen, input, theme, controls: Controls::default() };
-    let source = Source { paths, follow };
+    let mut session = TerminalSession { screen, input, theme, controls: Controls::default() };
+    let source = ViewRequest { paths, follow };
     match session.load(&source)? {
         Some(subject) => session.show(App::new(subject, source)),
         None => Ok(()),
     }
 }
 
-struct Session {
+struct TerminalSession {
     screen: Screen,
     input: Receiver<Input>,
     theme: Theme,
@@ -56,9 +56,9 @@ enum Woken {
     Nothing,
 }
 
-impl Session {
+impl TerminalSession {
     /// `None` if the user quits first.
-    fn load(&mut self, source: &Source) -> Result<Option<Subject>> {
+    fn load(&mut self, source: &ViewRequest) -> Result<Option<Subject>> {
         let mut task = source.open(None);
         let mut obstacle = None;
         loop {

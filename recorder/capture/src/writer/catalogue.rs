@@ -1,6 +1,6 @@
 //! Picks from a recording's definitions, when they are too many to repeat in each keyframe.
 
-use crate::definition::Frame;
+use crate::definition::RecordedFrame;
 use crate::format::{append_definition, from_message_pack, split_definitions};
 use crate::{Definition, StackId};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -62,10 +62,10 @@ impl Catalogue {
                 }
                 Some(Definition::Frame(id, frame)) => {
                     let names = match frame {
-                        Frame::Native(_, _, name) => [name, name],
-                        Frame::Python(function, file, _)
-                        | Frame::Waiting(function, file, _)
-                        | Frame::Source(function, file, _) => [function, file],
+                        RecordedFrame::Native(_, _, name) => [name, name],
+                        RecordedFrame::Python(function, file, _)
+                        | RecordedFrame::Waiting(function, file, _)
+                        | RecordedFrame::Source(function, file, _) => [function, file],
                     };
                     let needs = names.map(|name| Reference::Name(name.0)).into();
                     self.referred_to.insert(Reference::Frame(id.0), (place, needs));

@@ -2,7 +2,7 @@
 
 mod schema;
 
-use super::changes::{Change, Changes};
+use super::changes::{BlockChange, Changes};
 use super::{call_bytes, is_tensor_request};
 use crate::model::Model;
 use crate::phases::{OpenPhases, Phase};
@@ -20,7 +20,7 @@ pub fn perfetto(models: &[Model], out: &mut impl Write) -> io::Result<()> {
     for (index, model) in (1..).zip(models) {
         let offset = model.process().started_unix_ns - origin;
         let (tracks, levels) = Default::default();
-        Writer { model, out, root: index << 32, offset, tracks, levels }.write_process()?;
+        PerfettoWriter { model, out, root: index << 32, offset, tracks, levels }.write_process()?;
     }
     Ok(())
 }
@@ -38,7 +38,7 @@ enum Track {
     Moments,
 }
 
-struct Writer<'a, W> {
+struct PerfettoWriter<'a, W> {
     model: &'a Model,
     out: &'a mut W,
     root: u64,
@@ -48,7 +48,7 @@ struct Writer<'a, W> {
     levels: FxHashMap<Track, u64>,
 }
 
-impl<W: Write> Writer<'_, W> {
+impl<W: Write> PerfettoWriter<'_, W> {
     fn write_process(&mut self) -> io::Result<()> {
         // The pids of several hosts can clash, and Perfetto would merge those processes.
         let pid = (self.root >> 32) as i32;
@@ -68,13 +68,16 @@ impl<W: Write> Writer<'_, W> {
     fn write_levels(&mut self, time: u64, changes: &mut Changes) -> io::Result<()> {
         let mut changed = Vec::new();
         for (change, block) in changes.take() {
-            let is_affected =
-                |track: &Track| change != Change::BecameSegment || matches!(track, Track::InUse(_));
+            let is_affected = |track: &Track| {
+                change != BlockChange::BecameSegment || matches!(track, Track::InUse(_))
+            };
             for track in counters_of(&block).filter(is_affected) {
                 let level = self.levels.entry(track).or_default();
                 *level = match change {
-                    Change::Born => level.saturating_add(block.size),
-                    Change::Died | Change::BecameSegment => level.saturating_sub(block.size),
+                    BlockChange::Born => level.saturating_add(block.size),
+                    BlockChange::Died | BlockChange::BecameSegment => {
+                        level.saturating_sub(block.size)
+                    }
                 };
                 if !changed.contains(&track) {
                     changed.push(track);
@@ -185,7 +188,7 @@ impl<W: Write> Writer<'_, W> {
     /// Traces of one packet each, end to end, make a trace of them all.
     fn write(&mut self, packet: Packet) -> io::Result<()> {
         let packet = Some(Packet { sequence: (self.root >> 32) as u32, ..packet });
-        self.out.write_all(&Trace { packet }.encode_to_vec())
+        self.out.write_all(&PerfettoTrace { packet }.encode_to_vec())
     }
 }
 

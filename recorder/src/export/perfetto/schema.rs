@@ -9,7 +9,7 @@ pub const COUNTER: i32 = 4;
 pub const UNIT_BYTES: i32 = 3;
 
 #[derive(Message)]
-pub struct Trace {
+pub struct PerfettoTrace {
     #[prost(message, optional, tag = "1")]
     pub packet: Option<Packet>,
 }

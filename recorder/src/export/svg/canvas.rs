@@ -18,13 +18,13 @@ const STYLE: &str = "text{font:12px 'DejaVu Sans Mono',Menlo,Consolas,monospace;
     rect.box{stroke:#fff}";
 
 #[derive(Default)]
-pub struct Canvas {
+pub struct SvgCanvas {
     body: String,
     /// How far down the picture has been drawn.
     pub y: f64,
 }
 
-impl Canvas {
+impl SvgCanvas {
     /// A line of text below what has been drawn.
     pub fn line(&mut self, class: &str, text: &str) {
         self.line_at(MARGIN, class, text);

@@ -10,13 +10,13 @@ use crate::model::{Model, Moment, TreeShape};
 use crate::symbols::Role;
 use crate::wording::{Severity, Title};
 use crate::words;
-use canvas::{COLOURS, Canvas, LINE_HEIGHT, MARGIN, WIDTH};
+use canvas::{COLOURS, LINE_HEIGHT, MARGIN, SvgCanvas, WIDTH};
 use gpumemtrace_capture::Bytes;
 use std::io::{self, Write};
 
 /// The flame graph is of `moment`.
 pub fn svg(model: &Model, moment: Moment, out: &mut impl Write) -> io::Result<()> {
-    let mut canvas = Canvas::default();
+    let mut canvas = SvgCanvas::default();
     canvas.y = MARGIN / 2.0;
     canvas.line("title", &format!("GPU memory of {}", model.name()));
     let diagnosis = Diagnosis::of_process(model);
@@ -43,7 +43,7 @@ pub fn svg(model: &Model, moment: Moment, out: &mut impl Write) -> io::Result<()
     out.write_all(canvas.into_document().as_bytes())
 }
 
-fn draw_flame_graph(canvas: &mut Canvas, model: &Model, moment: Moment) {
+fn draw_flame_graph(canvas: &mut SvgCanvas, model: &Model, moment: Moment) {
     const NARROWEST: f64 = 1.0;
     let tree = model.sites().call_tree(&profiled_blocks(model, moment), TreeShape::default());
     let scale = (WIDTH - 2.0 * MARGIN) / tree.nodes[0].bytes.max(1) as f64;

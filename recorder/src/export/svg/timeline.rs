@@ -1,6 +1,6 @@
 //! The picture's chart of memory over time, stacked by the line that allocated it.
 
-use super::canvas::{CHARACTER_WIDTH, COLOURS, Canvas, LINE_HEIGHT, MARGIN, WIDTH};
+use super::canvas::{CHARACTER_WIDTH, COLOURS, LINE_HEIGHT, MARGIN, SvgCanvas, WIDTH};
 use crate::model::{Grouping, Model, Span, Timeline};
 use crate::words;
 use gpumemtrace_capture::Bytes;
@@ -12,7 +12,7 @@ const HEIGHT: f64 = 280.0;
 const COLUMNS: usize = 512;
 const PHASE_LANES: usize = 3;
 
-struct Chart {
+struct SvgChart {
     timeline: Timeline,
     top: f64,
     /// The bytes at the top edge.
@@ -20,14 +20,14 @@ struct Chart {
 }
 
 /// `marked` is the moment that the dotted line shows.
-pub(super) fn draw(canvas: &mut Canvas, model: &Model, marked: &Ledger) {
+pub(super) fn draw(canvas: &mut SvgCanvas, model: &Model, marked: &Ledger) {
     let timeline = model.timeline().resampled(model.timeline().span.range().clone(), COLUMNS);
     let levels = timeline.columns.iter().map(|column| column.reserved.max(column.in_use));
     let highest = levels.max().unwrap_or(0).max(1024);
     // A card that is far from full would flatten the chart.
     let capacity = model.capacity(None).filter(|&capacity| capacity / 2 <= highest);
     let ceiling = highest.max(capacity.unwrap_or(0));
-    let chart = Chart { timeline, top: canvas.y + LINE_HEIGHT, ceiling };
+    let chart = SvgChart { timeline, top: canvas.y + LINE_HEIGHT, ceiling };
 
     chart.draw_axes(canvas);
     let labels = chart.draw_layers(canvas, model);
@@ -53,7 +53,7 @@ pub(super) fn draw(canvas: &mut Canvas, model: &Model, marked: &Ledger) {
     draw_legend(canvas, &labels);
 }
 
-impl Chart {
+impl SvgChart {
     fn x(&self, position: u64, time: u64) -> f64 {
         let range = self.timeline.span.range();
         let at = if matches!(self.timeline.span, Span::Time(_)) { time } else { position };
@@ -78,7 +78,7 @@ impl Chart {
         points
     }
 
-    fn draw_axes(&self, canvas: &mut Canvas) {
+    fn draw_axes(&self, canvas: &mut SvgCanvas) {
         const TIME_TICKS: usize = 6;
         let step = 1u64 << (self.ceiling / 3).ilog2();
         for bytes in (0..=self.ceiling / step).map(|tick| tick * step) {
@@ -98,7 +98,7 @@ impl Chart {
     }
 
     /// Returns the layers' labels, in the order of their colours.
-    fn draw_layers(&self, canvas: &mut Canvas, model: &Model) -> Vec<String> {
+    fn draw_layers(&self, canvas: &mut SvgCanvas, model: &Model) -> Vec<String> {
         let layers = model.layers(&self.timeline, Grouping::Site, COLOURS.len());
         let mut levels = vec![0u64; COLUMNS];
         for (layer, colour) in layers.iter().zip(COLOURS) {
@@ -113,12 +113,12 @@ impl Chart {
         layers.into_iter().map(|layer| layer.label).collect()
     }
 
-    fn draw_moment(&self, canvas: &mut Canvas, class: &str, position: u64, time: u64) {
+    fn draw_moment(&self, canvas: &mut SvgCanvas, class: &str, position: u64, time: u64) {
         let x = self.x(position, time);
         canvas.polyline(class, &[(x, self.top), (x, self.top + HEIGHT)]);
     }
 
-    fn draw_phases(&self, canvas: &mut Canvas, model: &Model) {
+    fn draw_phases(&self, canvas: &mut SvgCanvas, model: &Model) {
         let top = canvas.y;
         for phase in model.phases().runs().iter().filter(|phase| phase.lane < PHASE_LANES) {
             let x = self.x(phase.positions.start, phase.times.start);
@@ -134,8 +134,8 @@ impl Chart {
     }
 }
 
-fn draw_legend(canvas: &mut Canvas, labels: &[String]) {
-    let name = |canvas: &mut Canvas, text| canvas.line_at(LEFT + 1.5 * LINE_HEIGHT, "", text);
+fn draw_legend(canvas: &mut SvgCanvas, labels: &[String]) {
+    let name = |canvas: &mut SvgCanvas, text| canvas.line_at(LEFT + 1.5 * LINE_HEIGHT, "", text);
     for (label, colour) in labels.iter().zip(COLOURS).rev() {
         canvas.labelled_box((LEFT, canvas.y + 4.0), LINE_HEIGHT, colour, "", label);
         name(canvas, label);

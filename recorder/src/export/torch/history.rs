@@ -3,7 +3,7 @@
 //! The viewer plays the history backwards from the final segments, and needs every block to lie in
 //! a segment. So an allocation straight from the driver is a segment that one block fills.
 
-use crate::export::changes::{Change, Changes};
+use crate::export::changes::{BlockChange, Changes};
 use crate::model::Failure;
 use crate::model::Model;
 use crate::trace::Replay;
@@ -17,7 +17,7 @@ const MAX_ENTRIES: usize = 300_000;
 pub(super) const FAILURE: &str = "oom";
 
 #[derive(Clone, Copy)]
-pub(super) struct Entry {
+pub(super) struct ExportedEntry {
     pub action: &'static str,
     pub device: u8,
     /// For a failure, the card's free bytes.
@@ -31,7 +31,7 @@ pub(super) struct Entry {
 
 #[derive(Default)]
 pub(super) struct History {
-    pub entries: VecDeque<Entry>,
+    pub entries: VecDeque<ExportedEntry>,
     /// How many older entries were left out.
     pub dropped: u64,
     /// The event at hand.
@@ -66,16 +66,16 @@ impl History {
         }
     }
 
-    fn change(&mut self, change: Change, block: &Block) {
+    fn change(&mut self, change: BlockChange, block: &Block) {
         let is_placed = block.kind.space() == Space::Linear && block.kind.is_device();
         match change {
             _ if !is_placed && !matches!(block.kind, MemoryKind::Tensor | MemoryKind::PoolSlab) => {
             }
-            Change::Born => self.appear(block, "segment_alloc"),
-            Change::Died => self.vanish(block, "segment_free"),
-            Change::BecameSegment => {
+            BlockChange::Born => self.appear(block, "segment_alloc"),
+            BlockChange::Died => self.vanish(block, "segment_free"),
+            BlockChange::BecameSegment => {
                 let is_its_block =
-                    |entry: &Entry| entry.serial == block.serial && entry.action == "alloc";
+                    |entry: &ExportedEntry| entry.serial == block.serial && entry.action == "alloc";
                 self.entries.iter().rposition(is_its_block).map(|index| self.entries.remove(index));
             }
         }
@@ -137,16 +137,25 @@ impl History {
         let Event { device, stream, stack, time, .. } = failure.event;
         let size = failure.requested_bytes;
         let address = self.free_bytes.get(&device).copied().unwrap_or(0);
-        self.add(Entry { action: FAILURE, device, address, size, stream, stack, time, serial: 0 });
+        self.add(ExportedEntry {
+            action: FAILURE,
+            device,
+            address,
+            size,
+            stream,
+            stack,
+            time,
+            serial: 0,
+        });
     }
 
     fn push(&mut self, action: &'static str, block: &Block, stack: StackId) {
         let Block { device, address, size, stream, serial, .. } = *block;
         let time = self.event.time.max(block.born);
-        self.add(Entry { action, device, address, size, stream, stack, time, serial });
+        self.add(ExportedEntry { action, device, address, size, stream, stack, time, serial });
     }
 
-    fn add(&mut self, entry: Entry) {
+    fn add(&mut self, entry: ExportedEntry) {
         if self.entries.len() >= MAX_ENTRIES {
             self.entries.pop_front();
             self.dropped += 1;

@@ -8,7 +8,7 @@ use crate::pickle::{PickleWriter, Shared};
 use crate::symbols::Frame;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, StackId};
-use history::{Entry, FAILURE, History};
+use history::{ExportedEntry, FAILURE, History};
 use rustc_hash::FxHashMap;
 use std::io::{self, Write};
 
@@ -115,7 +115,7 @@ impl Parts<'_> {
         });
     }
 
-    fn entry(&mut self, writer: &mut PickleWriter, entry: &Entry) {
+    fn entry(&mut self, writer: &mut PickleWriter, entry: &ExportedEntry) {
         let time = self.model.process().started_unix_ns.saturating_add(entry.time);
         writer.dict(|writer| {
             writer.key("action").text(entry.action);

@@ -2,7 +2,7 @@
 
 use crate::frameworks::torch;
 use crate::model::{Purpose, Sites};
-use gpumemtrace_capture::definition::Frame;
+use gpumemtrace_capture::definition::RecordedFrame;
 use gpumemtrace_capture::index::holdings::Holder;
 use gpumemtrace_capture::{Dictionary, FrameId, StackId, without_numbers};
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -68,7 +68,10 @@ impl<'a> AllocatingPlace<'a> {
 
 fn frame_key(id: FrameId, dictionary: &Dictionary) -> u64 {
     match dictionary.frame(id) {
-        Some(Frame::Python(function, file, line) | Frame::Waiting(function, file, line)) => {
+        Some(
+            RecordedFrame::Python(function, file, line)
+            | RecordedFrame::Waiting(function, file, line),
+        ) => {
             let plain = |name| dictionary.name(name).map(without_numbers);
             FxBuildHasher.hash_one((plain(function), plain(file), line))
         }

@@ -7,7 +7,7 @@ mod law;
 
 use super::prognosis::Prognosis;
 use super::scenario::{Scenario, Sight, TensorUse};
-use super::workload::Route;
+use super::workload::RequestRoute;
 use crate::model::{Card, Model};
 use crate::total;
 use law::Law;
@@ -234,7 +234,7 @@ impl BatchFit {
         let (mut scenario, policy) = (self.scenario(batch), self.prognosis.policy);
         let least = scenario.least_room(policy).unwrap_or_else(|| scenario.peak().0);
         let fits = self.room().map(|room| scenario.fits(policy, room));
-        scenario.lives.retain(|life| life.route == Route::Tensor);
+        scenario.lives.retain(|life| life.route == RequestRoute::Tensor);
         let in_blocks = policy.run(&scenario.workload(), u64::MAX).most_in_blocks;
         Prediction {
             batch,

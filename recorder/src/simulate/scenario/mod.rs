@@ -20,7 +20,7 @@ pub use unseen::Sight;
 
 use super::demand;
 use super::policy::Policy;
-use super::workload::{Request, Route, Step, Workload};
+use super::workload::{ReplayedRequest, RequestRoute, Step, Workload};
 use crate::model::Purpose;
 use gpumemtrace_pool::PAGE;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub(super) struct Life {
     pub born: f64,
     pub died: f64,
     pub serial: u64,
-    pub route: Route,
+    pub route: RequestRoute,
     pub stream: u16,
     /// Its index among the scenario's traits.
     pub traits: u32,
@@ -87,7 +87,7 @@ impl Scenario {
     }
 
     pub fn purpose(&self, life: &Life) -> Purpose {
-        if life.route == Route::Tensor { self.traits(life).purpose } else { Purpose::Other }
+        if life.route == RequestRoute::Tensor { self.traits(life).purpose } else { Purpose::Other }
     }
 
     pub fn any_stack(&self, test: impl Fn(&Traits) -> bool) -> bool {
@@ -176,8 +176,8 @@ impl Scenario {
             while flushes.next_if(|&&tick| tick < born).is_some() {
                 workload.steps.push(Step::EmptyCache);
             }
-            workload.has_tensors |= route == Route::Tensor;
-            workload.steps.push(Step::Allocate(Request { size, stream, route, slot }));
+            workload.has_tensors |= route == RequestRoute::Tensor;
+            workload.steps.push(Step::Allocate(ReplayedRequest { size, stream, route, slot }));
         });
         workload.slots = self.lives.len() as u32;
         workload

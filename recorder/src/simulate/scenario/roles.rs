@@ -3,7 +3,7 @@
 use super::{Life, NEVER, Scenario};
 use crate::frameworks::torch_training::OperatorKind;
 use crate::model::Purpose;
-use crate::simulate::workload::Route;
+use crate::simulate::workload::RequestRoute;
 use gpumemtrace_capture::StackId;
 use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -83,7 +83,7 @@ pub(super) fn assign(scenario: &mut Scenario) {
                     stacks[&traits.plain].makes_gradients || !activations.contains(&life.size);
                 !(traits.is_buffer || (is_like_weight && is_for_weight))
             }
-            TensorUse::Other if life.route != Route::Tensor || traits.is_buffer => false,
+            TensorUse::Other if life.route != RequestRoute::Tensor || traits.is_buffer => false,
             // One batch that is used in every step, and not a whole data set.
             TensorUse::Other if is_lasting(life) => traits.brings_data && life.size <= largest,
             TensorUse::Other => {
@@ -115,7 +115,7 @@ fn usage(scenario: &Scenario, life: &Life, weights: &SizeSet) -> TensorUse {
     let is_saved = scenario.backward_at(life.died).is_some_and(|(first, _)| life.born < first);
     let ends_pass = |tick| life.died > tick || life.died == NEVER;
     match scenario.purpose(life) {
-        _ if life.route != Route::Tensor => TensorUse::Other,
+        _ if life.route != RequestRoute::Tensor => TensorUse::Other,
         Purpose::Model if ends_pass(next_pass) => TensorUse::Weight,
         Purpose::Model => TensorUse::Other,
         Purpose::Optimizer

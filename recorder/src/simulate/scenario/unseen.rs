@@ -194,7 +194,7 @@ impl Scenario {
         let traits = self.traits.len() as u32;
         Arc::make_mut(&mut self.traits).push(Traits::unseen(purpose, operator));
         let like = self.lives[self.lives.len() - 1].twin(0.0, NEVER);
-        Life { traits, layer: None, route: crate::simulate::workload::Route::Tensor, ..like }
+        Life { traits, layer: None, route: crate::simulate::workload::RequestRoute::Tensor, ..like }
     }
 
     /// A language model's scores, as large beside its largest weight as a layer's results are beside its own.

@@ -14,19 +14,19 @@ pub const CAVEAT: &str = "Host time includes waiting for earlier kernels, and of
     copy only the call. Bandwidth counts only the copies that the host sat through with nothing \
     queued.";
 
-pub struct Table {
+pub struct ProfileTable {
     pub title: &'static str,
     /// The columns' names, or a line that qualifies the rows.
     pub header: &'static str,
-    pub rows: Vec<Row>,
+    pub rows: Vec<ProfileRow>,
 }
 
-pub struct Row {
+pub struct ProfileRow {
     text: String,
     pub stack: Option<StackId>,
 }
 
-impl Row {
+impl ProfileRow {
     /// The text, and after it the line that its stack blames.
     pub fn with_line(&self, model: &Model) -> String {
         let line = self.stack.map(|stack| model.sites().origin(stack, false).brief());
@@ -43,7 +43,7 @@ impl Row {
 }
 
 /// Every table that has a row.
-pub fn tables(model: &Model) -> Vec<Table> {
+pub fn tables(model: &Model) -> Vec<ProfileTable> {
     let transfers = model.transfers();
     let stream = |key: Option<(u8, u64)>| match key {
         Some((device, 0)) => format!("GPU {device}, default stream"),
@@ -51,11 +51,12 @@ pub fn tables(model: &Model) -> Vec<Table> {
         Some((device, handle)) => format!("GPU {device}, stream {handle:#x}"),
         None => "other streams".to_owned(),
     };
-    let streams = transfers.streams.iter().map(|(key, it)| Row::plain(figures(it, stream(*key))));
+    let streams =
+        transfers.streams.iter().map(|(key, it)| ProfileRow::plain(figures(it, stream(*key))));
     let peers = transfers.peers.iter();
-    let peers =
-        peers.map(|((from, to), it)| Row::plain(figures(it, format!("GPU {from} to GPU {to}"))));
-    let table = |title, header, rows| Table { title, header, rows };
+    let peers = peers
+        .map(|((from, to), it)| ProfileRow::plain(figures(it, format!("GPU {from} to GPU {to}"))));
+    let table = |title, header, rows| ProfileTable { title, header, rows };
     let mut tables = vec![
         table("Copies by kind", TRAFFIC_COLUMNS, kinds(transfers)),
         table("By line", TRAFFIC_COLUMNS, sites(transfers)),
@@ -81,39 +82,40 @@ fn or_dash(text: Option<String>) -> String {
     text.unwrap_or_else(|| "-".to_owned())
 }
 
-pub fn kinds(transfers: &Transfers) -> Vec<Row> {
-    transfers.routes.iter().map(|(route, it)| Row::plain(figures(it, route))).collect()
+pub fn kinds(transfers: &Transfers) -> Vec<ProfileRow> {
+    transfers.routes.iter().map(|(route, it)| ProfileRow::plain(figures(it, route))).collect()
 }
 
-fn sites(transfers: &Transfers) -> Vec<Row> {
-    let row =
-        |site: &CopySite| Row::at(site.stack, figures(&site.traffic, format!("{:17}", site.route)));
+fn sites(transfers: &Transfers) -> Vec<ProfileRow> {
+    let row = |site: &CopySite| {
+        ProfileRow::at(site.stack, figures(&site.traffic, format!("{:17}", site.route)))
+    };
     transfers.sites.iter().map(row).collect()
 }
 
-fn sizes(transfers: &Transfers) -> Vec<Row> {
+fn sizes(transfers: &Transfers) -> Vec<ProfileRow> {
     let most = transfers.sizes.values().map(|traffic| traffic.count).max().unwrap_or(1);
     let row = |(&size, traffic): (&u64, &Traffic)| {
         let bar = "#".repeat((16.0 * traffic.count as f64 / most as f64).ceil() as usize);
-        Row::plain(figures(traffic, format!("from {:>8} {bar}", Bytes(size))))
+        ProfileRow::plain(figures(traffic, format!("from {:>8} {bar}", Bytes(size))))
     };
     transfers.sizes.iter().map(row).collect()
 }
 
-fn step(transfers: &Transfers) -> Vec<Row> {
+fn step(transfers: &Transfers) -> Vec<ProfileRow> {
     let Some(step) = &transfers.step else { return Vec::new() };
     let rows = step.copies.iter().map(|it| {
-        Row::at(
+        ProfileRow::at(
             it.stack,
             format!("{:>10} {:>10}  {:17}", count(it.count), Bytes(it.bytes), it.route),
         )
     });
     let (steps, length) = (counted(step.steps, "step"), duration(step.duration));
-    rows.chain([Row::plain(format!("{:23}{steps}, of {length} as a rule", ""))]).collect()
+    rows.chain([ProfileRow::plain(format!("{:23}{steps}, of {length} as a rule", ""))]).collect()
 }
 
-fn outliers(transfers: &Transfers) -> Vec<Row> {
-    transfers.outliers.iter().map(|it| Row::at(it.stack, format!("  {it}"))).collect()
+fn outliers(transfers: &Transfers) -> Vec<ProfileRow> {
+    transfers.outliers.iter().map(|it| ProfileRow::at(it.stack, format!("  {it}"))).collect()
 }
 
 pub fn fit_figures(fit: &Fit, label: impl Display) -> String {
@@ -123,7 +125,7 @@ pub fn fit_figures(fit: &Fit, label: impl Display) -> String {
     format!("{latency:>10} {bandwidth:>11} {batch:>11}  {label}")
 }
 
-fn fits(transfers: &Transfers) -> Vec<Row> {
+fn fits(transfers: &Transfers) -> Vec<ProfileRow> {
     let rows = transfers.fits().into_iter().map(|(route, fit)| {
         let source = |figure: Figure| match figure.source {
             Source::Trace => "this trace",
@@ -133,29 +135,29 @@ fn fits(transfers: &Transfers) -> Vec<Row> {
         let mut sources: Vec<_> =
             [fit.latency, fit.bandwidth].into_iter().flatten().map(source).collect();
         sources.dedup();
-        Row::plain(fit_figures(&fit, format!("{route} ({})", sources.join(", "))))
+        ProfileRow::plain(fit_figures(&fit, format!("{route} ({})", sources.join(", "))))
     });
     rows.collect()
 }
 
-fn managed(model: &Model) -> Vec<Row> {
+fn managed(model: &Model) -> Vec<ProfileRow> {
     let rows = |range: &ManagedRange| {
         let (prefetches, advices) = (count(range.prefetches), count(range.advices));
         let title =
             format!("{:>10}  {prefetches} prefetched, {advices} advised", Bytes(range.size));
-        let mut rows = vec![Row::at(range.stack, title)];
+        let mut rows = vec![ProfileRow::at(range.stack, title)];
         rows.extend(range.counters.map(|it| {
             let access = range.access().map(|name| format!(" ({name})")).unwrap_or_default();
             let (gpu, host) = (counted(it.gpu_faults(), "GPU fault"), count(it.host_faults()));
             let (to_gpu, to_host) = (Bytes(it.bytes_to_gpu), Bytes(it.bytes_to_host));
-            Row::plain(format!(
+            ProfileRow::plain(format!(
                 "{:12}at least {gpu}{access}, {host} on the host; {to_gpu} to GPU, {to_host} to host",
                 ""
             ))
         }));
         rows.extend(range.history.iter().map(|request| {
             let by = if request.is_ours(model) { ", automatic" } else { "" };
-            Row::at(request.stack, format!("{:>22}  {request}{by}", duration(request.time)))
+            ProfileRow::at(request.stack, format!("{:>22}  {request}{by}", duration(request.time)))
         }));
         rows
     };

@@ -2,7 +2,7 @@
 
 use super::subject::RESOLUTION;
 use super::travel::FEWEST_EVENTS;
-use super::{App, Findings, Leaks, Matches, Source, Subject, Task};
+use super::{App, Findings, Leaks, Matches, Subject, Task, ViewRequest};
 use crate::tui::command::View;
 use std::ops::Range;
 use std::sync::Arc;
@@ -54,7 +54,7 @@ impl App {
                 (Some(self.source.open(Some(&self.subject))), Instant::now());
         }
         let Some(outcome) = Task::finish(&mut self.reading, Duration::ZERO) else { return false };
-        self.read_at = Instant::now() + Source::PAUSE.max(3 * self.read_at.elapsed());
+        self.read_at = Instant::now() + ViewRequest::PAUSE.max(3 * self.read_at.elapsed());
         let Ok(subject) = outcome else {
             self.notice = Some("The trace cannot be read now; this is how it last stood.");
             return true;

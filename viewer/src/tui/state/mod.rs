@@ -11,7 +11,7 @@ mod travel;
 
 pub use filter::{Filter, Matches};
 pub use present::Present;
-pub use subject::{Findings, Leaks, Source, Subject, grouping_name, squeezed};
+pub use subject::{Findings, Leaks, Subject, ViewRequest, grouping_name, squeezed};
 pub use travel::SPEEDS;
 
 use super::command::{Command, Gesture, Selection, View, Way};
@@ -75,7 +75,7 @@ pub struct App {
     finding: Option<Task<Findings>>,
     switching: Option<Task<(Subject, Option<u64>)>>,
     unfolding: Option<Task<()>>,
-    source: Source,
+    source: ViewRequest,
     reading: Option<Task<Result<Subject, Error>>>,
     /// When the next reading of a running job is due, or when the present one began.
     read_at: Instant,
@@ -88,7 +88,7 @@ pub struct Mark {
 }
 
 impl App {
-    pub fn new(subject: Subject, source: Source) -> Self {
+    pub fn new(subject: Subject, source: ViewRequest) -> Self {
         let mut app = Self {
             leaks: Leaks::of(&subject),
             findings: None,
@@ -122,7 +122,7 @@ impl App {
             unfolding: None,
             source,
             reading: None,
-            read_at: Instant::now() + Source::PAUSE,
+            read_at: Instant::now() + ViewRequest::PAUSE,
         };
         app.seek(app.opening());
         app.start_finding();

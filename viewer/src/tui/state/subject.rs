@@ -34,12 +34,12 @@ pub fn grouping_name(grouping: Grouping) -> &'static str {
 
 /// What the user asked to see.
 #[derive(Clone, Default)]
-pub struct Source {
+pub struct ViewRequest {
     pub paths: Vec<PathBuf>,
     pub follow: bool,
 }
 
-impl Source {
+impl ViewRequest {
     /// The least time between two readings of a running job.
     pub const PAUSE: Duration = Duration::from_secs(1);
 

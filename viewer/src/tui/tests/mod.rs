@@ -7,7 +7,7 @@ mod traces;
 
 use super::canvas::Canvas;
 use super::controls::Controls;
-use super::state::{App, Source, Subject};
+use super::state::{App, Subject, ViewRequest};
 use super::theme::{Colours, Theme};
 use super::views;
 use gpumemtrace_recorder::model::{Job, Model, Progress};
@@ -30,7 +30,8 @@ impl Viewer {
         let subject = Subject::new(job.into(), process, device, false, &progress).unwrap();
         // Without colour the fills are patterns, so the text alone shows which series is where.
         let theme = Theme { colours: Colours::None, ascii: false };
-        let mut viewer = Self { app: App::new(subject, Source::default()), size: (80, 24), theme };
+        let mut viewer =
+            Self { app: App::new(subject, ViewRequest::default()), size: (80, 24), theme };
         viewer.settle();
         viewer
     }

@@ -1,6 +1,6 @@
 //! Small made-up traces, whose screens never vary.
 
-use gpumemtrace_capture::definition::{Device, Frame, Process};
+use gpumemtrace_capture::definition::{Device, Process, RecordedFrame};
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::*;
 use gpumemtrace_recorder::trace::TraceBuilder;
@@ -43,7 +43,7 @@ impl Script {
         let frames =
             [(function, file, line), ("main", "job.py", 1)].map(|(function, file, line)| {
                 let names = (self.builder.name(function), self.builder.name(file));
-                self.builder.frame(Frame::Python(names.0, names.1, line))
+                self.builder.frame(RecordedFrame::Python(names.0, names.1, line))
             });
         self.time += 1_000_000;
         let (time, stack, device) = (self.time, self.builder.stack(&frames), self.device);

@@ -1,6 +1,6 @@
 //! What changed between two moments, by call site.
 
-use super::{Page, filter_note, nothing, timeline};
+use super::{ViewPage, filter_note, nothing, timeline};
 use crate::tui::canvas::{Canvas, split_top, with_details};
 use crate::tui::state::App;
 use crate::tui::widgets::axis::clock;
@@ -11,7 +11,7 @@ use gpumemtrace_recorder::words::{count, counted, signed};
 use ratatui::layout::Rect;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Diff",
     draw,
     hints: &[

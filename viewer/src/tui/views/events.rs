@@ -1,6 +1,6 @@
 //! The events around the cursor, or those that match the filter. The chosen row is the cursor.
 
-use super::Page;
+use super::ViewPage;
 use crate::tui::canvas::{Canvas, row, split_top, with_details, wrap};
 use crate::tui::command::{Command, Gesture};
 use crate::tui::state::App;
@@ -14,7 +14,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Events",
     draw,
     hints: &[
@@ -56,7 +56,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let (area, aside) = with_details(area, 7);
     let inner = canvas.panel(area, "Events", &note);
     let (head, inner) = split_top(inner, u16::from(inner.height > 1));
-    let table = Table::new(app, theme, inner.width);
+    let table = EventTable::new(app, theme, inner.width);
     canvas.write(head, table.heading());
 
     let (height, last) = (usize::from(inner.height), records.len() - 1);
@@ -83,7 +83,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     details(canvas, aside, app, &records[chosen]);
 }
 
-struct Table<'a> {
+struct EventTable<'a> {
     app: &'a App,
     theme: Theme,
     width: u16,
@@ -92,7 +92,7 @@ struct Table<'a> {
     number: Option<usize>,
 }
 
-impl<'a> Table<'a> {
+impl<'a> EventTable<'a> {
     fn new(app: &'a App, theme: Theme, width: u16) -> Self {
         let number = count(app.model().ledger().position()).len().max(5);
         let time = clock(app.model().trace().end_time(), 1).len();

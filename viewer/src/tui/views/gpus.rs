@@ -1,6 +1,6 @@
 //! The job's processes, by the physical GPU that they use.
 
-use super::{Page, chrome, filter_note, nothing};
+use super::{ViewPage, chrome, filter_note, nothing};
 use crate::tui::canvas::{Canvas, split_top, with_details, wrap};
 use crate::tui::command::Command;
 use crate::tui::state::{App, squeezed};
@@ -15,7 +15,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "GPUs",
     draw,
     hints: &[("↑↓", "row"), ("Enter", "look at it"), ("/", "filter"), ("←→", "time")],

@@ -1,6 +1,6 @@
 //! The kernels that were launched, with what each takes on the chip.
 
-use super::{Page, filter_note, nothing};
+use super::{ViewPage, filter_note, nothing};
 use crate::report::kernels::{HEADER, row};
 use crate::tui::canvas::{Canvas, split_top, with_details, wrap};
 use crate::tui::state::App;
@@ -10,7 +10,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::Line;
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Kernels",
     draw,
     hints: &[("↑↓", "kernel"), ("a", "all frames"), ("/", "filter")],

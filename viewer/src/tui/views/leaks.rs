@@ -1,6 +1,6 @@
 //! What grows, what is freed late or never, and the frees that the driver refused.
 
-use super::{Page, filter_note, nothing};
+use super::{ViewPage, filter_note, nothing};
 use crate::tui::canvas::{Canvas, row, split_top, with_details, wrap};
 use crate::tui::command::Command;
 use crate::tui::state::App;
@@ -13,7 +13,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Leaks",
     draw,
     hints: &[
@@ -25,7 +25,7 @@ pub const PAGE: Page = Page {
     ],
 };
 
-enum Entry<'a> {
+enum LeakEntry<'a> {
     Leak(&'a Leak),
     BadFree(&'a BadFree),
 }
@@ -36,9 +36,11 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let bad_frees = app.findings.iter().flat_map(|findings| &findings.bad_frees);
     let bad_frees =
         bad_frees.filter(|it| app.filter.admits_stack(model, it.stack, it.mistake.label()));
-    let mut entries: Vec<_> = bad_frees.map(Entry::BadFree).chain(leaks.map(Entry::Leak)).collect();
-    entries
-        .sort_by_key(|entry| matches!(entry, Entry::Leak(leak) if leak.kind == LeakKind::Unfreed));
+    let mut entries: Vec<_> =
+        bad_frees.map(LeakEntry::BadFree).chain(leaks.map(LeakEntry::Leak)).collect();
+    entries.sort_by_key(
+        |entry| matches!(entry, LeakEntry::Leak(leak) if leak.kind == LeakKind::Unfreed),
+    );
     if entries.is_empty() {
         let inner = canvas.panel(area, "Leaks", &filter_note(app));
         return canvas.excuse(inner, nothing(app, "Nothing grows, and nothing is freed late."));
@@ -54,25 +56,25 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
         format!("{:<10} {:>8} {:>9}  {:<width$}  where", "kind", "holds", "a step", "over time");
     canvas.write(row(head, 0), Line::styled(heading, theme.faint()));
     let line = |index: usize| match entries[index] {
-        Entry::Leak(leak) => leak_line(theme, leak, width, inner.width),
-        Entry::BadFree(free) => Line::from(vec![
+        LeakEntry::Leak(leak) => leak_line(theme, leak, width, inner.width),
+        LeakEntry::BadFree(free) => Line::from(vec![
             Span::styled(format!("{:<1$}  ", free.mistake.label(), width + 31), theme.alarm()),
             model.sites().origin(free.stack, false).to_string().into(),
         ]),
     };
     let go_there = |index: usize| {
         Some(Command::Seek(match entries[index] {
-            Entry::Leak(leak) => {
+            LeakEntry::Leak(leak) => {
                 leak.series.iter().max_by_key(|it| it.bytes).map_or(u64::MAX, |it| it.position)
             }
-            Entry::BadFree(free) => free.position + 1,
+            LeakEntry::BadFree(free) => free.position + 1,
         }))
     };
     if let Some(chosen) =
         list::draw(canvas, inner, (entries.len(), app.selection()), line, go_there)
     {
         details(canvas, aside, app, &entries[chosen]);
-        if let Entry::Leak(leak) = entries[chosen]
+        if let LeakEntry::Leak(leak) = entries[chosen]
             && !leak.series.is_empty()
         {
             growth(canvas, below, leak);
@@ -134,14 +136,14 @@ pub fn describe(app: &App, leak: &Leak) -> String {
     leak.description(app.model()) + &outlook.map(|it| format!(" {it}")).unwrap_or_default()
 }
 
-fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {
+fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &LeakEntry) {
     let (title, text, stacks) = match entry {
-        Entry::Leak(leak) => (
+        LeakEntry::Leak(leak) => (
             leak.site.origin.brief(),
             describe(app, leak),
             vec![("Allocated by", leak.site.stack), ("Freed by", leak.freed_by)],
         ),
-        Entry::BadFree(free) => (
+        LeakEntry::BadFree(free) => (
             free.mistake.label().to_owned(),
             format!(
                 "The driver refused {} from here, the first of {:#x}.",
@@ -157,7 +159,7 @@ fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {
     };
     let inner = canvas.panel(area, title, "");
     let mut lines = wrap("", &text, Style::new(), inner.width);
-    if let Entry::Leak(leak) = entry
+    if let LeakEntry::Leak(leak) = entry
         && leak.kind != LeakKind::Unfreed
     {
         let lead = Span::styled("Try ", canvas.theme.accent());

@@ -1,8 +1,8 @@
 //! The memory map: segments and blocks as they lie in the address space.
 
 use super::map_block::{self, segment_of};
-use super::map_grid::{Cell, Grid};
-use super::{Page, filter_note, timeline};
+use super::map_grid::{Grid, MapCell};
+use super::{ViewPage, filter_note, timeline};
 use crate::tui::canvas::{
     Canvas, cell, from_column, row, split_bottom, split_left, split_top, with_details,
 };
@@ -20,7 +20,7 @@ use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Map",
     draw,
     hints: &[
@@ -217,7 +217,7 @@ impl<'a> Painter<'a> {
     }
 
     /// The chosen block and those that pin holes show, however small they are.
-    fn block_in<'b>(&self, place: &Cell<'b>, pins: &FxHashSet<u64>) -> Option<&'b Block> {
+    fn block_in<'b>(&self, place: &MapCell<'b>, pins: &FxHashSet<u64>) -> Option<&'b Block> {
         let starting = || place.blocks.iter().filter(|it| place.addresses.contains(&it.address));
         let selected = starting().find(|it| self.selected.is_some_and(|to| to.serial == it.serial));
         selected.or_else(|| starting().find(|it| pins.contains(&it.serial))).or(place.main_block())

@@ -15,7 +15,7 @@ pub struct Grid<'a> {
 }
 
 /// What lies in one cell of a segment.
-pub struct Cell<'a> {
+pub struct MapCell<'a> {
     pub addresses: Range<u64>,
     pub segment: &'a Segment,
     /// Those that reach into it.
@@ -55,7 +55,7 @@ impl<'a> Grid<'a> {
     }
 
     /// `None` between segments.
-    pub fn cell(&self, index: u64) -> Option<Cell<'a>> {
+    pub fn cell(&self, index: u64) -> Option<MapCell<'a>> {
         let which = self.starts.partition_point(|&start| start <= index).checked_sub(1)?;
         let segment = &self.segments[which];
         let offset = (index - self.starts[which]).checked_mul(self.cell_bytes)?;
@@ -63,11 +63,11 @@ impl<'a> Grid<'a> {
         let end = start.saturating_add(self.cell_bytes).min(segment.end());
         let blocks = &segment.blocks[segment.blocks.partition_point(|it| it.end() <= start)..];
         let blocks = &blocks[..blocks.partition_point(|it| it.address < end)];
-        Some(Cell { addresses: start..end, segment, blocks })
+        Some(MapCell { addresses: start..end, segment, blocks })
     }
 }
 
-impl<'a> Cell<'a> {
+impl<'a> MapCell<'a> {
     fn overlap(&self, block: &Block) -> u64 {
         block.end().min(self.addresses.end).saturating_sub(block.address.max(self.addresses.start))
     }

@@ -27,14 +27,14 @@ use ratatui::layout::Rect;
 /// A key, and what it does.
 type Hint = (&'static str, &'static str);
 
-struct Page {
+struct ViewPage {
     title: &'static str,
     draw: fn(&mut Canvas, Rect, &App),
     /// The most useful first, as a narrow footer drops the last.
     hints: &'static [Hint],
 }
 
-fn page(view: View) -> Page {
+fn page(view: View) -> ViewPage {
     match view {
         View::Overview => overview::PAGE,
         View::Timeline => timeline::PAGE,

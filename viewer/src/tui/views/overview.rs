@@ -1,7 +1,7 @@
 //! The first screen: the verdict, the card's breakdown, and who holds the memory.
 
 use super::verdict::VerdictPanel;
-use super::{Page, chrome, filter_note, nothing, timeline};
+use super::{ViewPage, chrome, filter_note, nothing, timeline};
 use crate::tui::canvas::{Canvas, row, split_bottom, split_left, split_right, split_top};
 use crate::tui::state::App;
 use crate::tui::theme::Theme;
@@ -13,7 +13,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Overview",
     draw,
     hints: &[

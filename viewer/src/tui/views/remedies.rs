@@ -1,6 +1,6 @@
 //! What would make the job fit, or lower its peak, and the memory that each change would take.
 
-use super::Page;
+use super::ViewPage;
 use crate::report::remedies::NOTHING_PRICED;
 use crate::tui::canvas::{Canvas, row, split_bottom, split_top, wrap};
 use crate::tui::command::Command;
@@ -14,7 +14,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Fixes",
     draw,
     hints: &[("↑↓", "fix"), ("Enter", "draw it over the timeline"), ("f", "failure")],

@@ -1,6 +1,6 @@
 //! Memory over time, with a legend that reads the chart at the cursor.
 
-use super::{Page, filter_note};
+use super::{ViewPage, filter_note};
 use crate::tui::canvas::{Canvas, row, split_bottom, split_left, split_top};
 use crate::tui::state::{App, grouping_name};
 use crate::tui::theme::Theme;
@@ -11,7 +11,7 @@ use gpumemtrace_recorder::words::{counted, duration};
 use ratatui::layout::Rect;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Timeline",
     draw,
     hints: &[

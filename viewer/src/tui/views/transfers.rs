@@ -1,6 +1,6 @@
 //! The ways to save time, and the profile of copies and managed ranges behind them.
 
-use super::{Page, filter_note, nothing};
+use super::{ViewPage, filter_note, nothing};
 use crate::report::transfers::{basis, headline, tables};
 use crate::tui::canvas::{Canvas, split_top, with_details, wrap};
 use crate::tui::state::App;
@@ -12,7 +12,7 @@ use ratatui::layout::Rect;
 use ratatui::style::Style;
 use ratatui::text::{Line, Span};
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Transfers",
     draw,
     hints: &[("↑↓", "row"), ("a", "all frames"), ("/", "filter")],
@@ -22,7 +22,7 @@ pub const PAGE: Page = Page {
 const STRIP_LABELS: usize = 38;
 
 #[derive(Default)]
-struct Entry<'a> {
+struct TransferEntry<'a> {
     line: Line<'static>,
     stack: Option<StackId>,
     finding: Option<&'a Finding>,
@@ -66,7 +66,7 @@ fn traffic(canvas: &mut Canvas, area: Rect, app: &App) -> Rect {
     rest
 }
 
-fn entries(app: &App, theme: Theme) -> Vec<Entry<'_>> {
+fn entries(app: &App, theme: Theme) -> Vec<TransferEntry<'_>> {
     let model = app.model();
     let admits = |stack: Option<StackId>, text: &str| match stack {
         Some(stack) => app.filter.admits_stack(model, stack, text),
@@ -76,22 +76,24 @@ fn entries(app: &App, theme: Theme) -> Vec<Entry<'_>> {
     for finding in &model.transfers().findings {
         let (text, stack) = (headline(model, finding), Some(finding.stack));
         if admits(stack, &text) {
-            entries.push(Entry {
+            entries.push(TransferEntry {
                 line: Line::styled(text, theme.warning()),
                 stack,
                 finding: Some(finding),
             });
         }
     }
-    let label =
-        |text: &'static str, style| Entry { line: Line::styled(text, style), ..Entry::default() };
+    let label = |text: &'static str, style| TransferEntry {
+        line: Line::styled(text, style),
+        ..TransferEntry::default()
+    };
     for table in tables::tables(model) {
         let rows = table.rows.iter().map(|row| (row.with_line(model), row.stack));
         let mut rows = rows.filter(|(text, stack)| admits(*stack, text)).peekable();
         if rows.peek().is_some() {
             entries.push(label(table.title, theme.accent()));
             entries.extend((!table.header.is_empty()).then(|| label(table.header, theme.faint())));
-            entries.extend(rows.map(|(text, stack)| Entry {
+            entries.extend(rows.map(|(text, stack)| TransferEntry {
                 line: text.into(),
                 stack,
                 finding: None,
@@ -101,7 +103,7 @@ fn entries(app: &App, theme: Theme) -> Vec<Entry<'_>> {
     entries
 }
 
-fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &Entry) {
+fn details(canvas: &mut Canvas, area: Rect, app: &App, entry: &TransferEntry) {
     let Some(id) = entry.stack else {
         let inner = canvas.panel(area, "About these figures", "");
         return canvas

@@ -1,6 +1,6 @@
 //! The memory in use at the cursor, by call path.
 
-use super::{Page, filter_note, nothing};
+use super::{ViewPage, filter_note, nothing};
 use crate::tui::canvas::{Canvas, with_details};
 use crate::tui::command::Command;
 use crate::tui::state::{App, grouping_name};
@@ -13,7 +13,7 @@ use ratatui::text::{Line, Span};
 use rustc_hash::FxBuildHasher;
 use std::hash::BuildHasher;
 
-pub const PAGE: Page = Page {
+pub const PAGE: ViewPage = ViewPage {
     title: "Tree",
     draw,
     hints: &[
@@ -30,7 +30,7 @@ pub const PAGE: Page = Page {
     ],
 };
 
-struct Row<'a> {
+struct TreeRow<'a> {
     node: &'a CallNode,
     /// Names the node by its path, which outlasts a move of the cursor.
     key: u64,
@@ -51,7 +51,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
     let title = format!("{} in use, by {}{shape}", Bytes(all), group.unwrap_or_default());
     let inner = canvas.panel(area, title, &filter_note(app));
     let line = |index: usize| {
-        let Row { node, guides, is_open, .. } = &rows[index];
+        let TreeRow { node, guides, is_open, .. } = &rows[index];
         let mut line = Line::from(format!("{:>8} ", Bytes(node.bytes)));
         line.extend(meter(
             theme,
@@ -95,7 +95,7 @@ fn draw(canvas: &mut Canvas, area: Rect, app: &App) {
 
 /// The nodes whose parents are open. An only child is not indented, so deep stacks stay readable.
 /// A node starts open if it holds at least one `share`th of everything.
-fn rows<'a>(app: &App, tree: &'a CallTree, share: u64) -> Vec<Row<'a>> {
+fn rows<'a>(app: &App, tree: &'a CallTree, share: u64) -> Vec<TreeRow<'a>> {
     let least = tree.nodes[0].bytes / share;
     let root = u64::from(app.shape.bottom_up);
     let top = tree.nodes[0].children.iter().rev();
@@ -116,7 +116,7 @@ fn rows<'a>(app: &App, tree: &'a CallTree, share: u64) -> Vec<Row<'a>> {
             let is_only = node.children.len() == 1;
             pending.push((child, key, below.clone() + branch, below.clone() + trunk, is_only));
         }
-        rows.push(Row { node, key, guides, is_open });
+        rows.push(TreeRow { node, key, guides, is_open });
     }
     rows
 }
