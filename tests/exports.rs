@@ -199,14 +199,15 @@ fn the_manuals_queries_run_on_tables_that_each_node_exported_alone() {
     }
     let manual = std::fs::read_to_string(repository().join("docs/exports.md")).unwrap();
     let queries = manual.split("```sql").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let Some(answers) = queries.map(|sql| query(&job, sql)).collect::<Option<Value>>() else {
-        return;
-    };
     let logits = json!([["<module>", line_of(SCRIPT, "site: logits"), 100, 1]]);
-    assert_eq!(
-        answers,
-        json!([[[1, 232], [0, 132]], logits, [[1, "logits", 1 << 20]], [[0, 16], [1, 16]]])
-    );
+    let right = json!([[[1, 232], [0, 132]], logits, [[1, "logits", 1 << 20]], [[0, 16], [1, 16]]]);
+    if let Some(answers) = queries.clone().map(|sql| query(&job, sql)).collect::<Option<Value>>() {
+        assert_eq!(answers, right);
+    }
+    if let Some(mut spark) = consumer("spark_queries.py", "pyspark") {
+        let answers = succeed(spark.current_dir(&job).args(queries));
+        assert_eq!(serde_json::from_str::<Value>(&answers).unwrap(), right);
+    }
 }
 
 #[test]

@@ -142,6 +142,13 @@ class Job:
         expect("lost events", sum(process["lost_events"] for process in run.report["processes"]), 0)
         return run
 
+    def under_run(self, command, *, program=None, env=None, status=0) -> Run:
+        """Records with `gpumemtrace run`, which also prints the report."""
+        program, traces = program or self.tools.gpumemtrace, self.folder / "traces"
+        run = self.run([program, "run", "-o", traces, "--", *command], env=env, status=status)
+        run.report = json.loads(self.run([program, "report", "--json", traces], label="json").stdout)
+        return run
+
     def compare(self, command, *, env=None, status=0) -> Run:
         """Runs a command untraced and traced at once, and returns the traced run if the results are equal."""
         with ThreadPoolExecutor(1) as pool:

@@ -43,7 +43,10 @@ def mix(bench):
     for name, (allocator, env) in contenders.items():
         runs[name] = figures(bench, [program, allocator, PAIRS], env, results)
         show(name, f"{runs[name]['time']:.3f} us", f"peak {runs[name]['peak_bytes'] // MIB:,} MiB")
+    runs["an idle synchronisation"] = json.loads(bench.run([program, "sync", PAIRS]).stdout)
+    show("an idle synchronisation", f"{runs['an idle synchronisation']['time']:.3f} us")
     for figure, ours, peer, target in (
+        ("time", "vmm, wait", "an idle synchronisation", 1.1),
         ("time", "vmm, wait", "cudaMallocAsync", 1 / 2),
         ("time", "vmm, wait", "RMM's pool", 1 / 3),
         ("time", "vmm, deferred", "RMM's pool", 1 / 10),

@@ -84,6 +84,8 @@ def added_over_history(bench, options, env=None):
     recorded = trace["memory"]["tensor"]["allocations"]
     if recorded != result["recorded_tensors"] or trace["lost_events"]:
         raise RuntimeError(f"the switch is faulty: {recorded} of {result['recorded_tensors']} tensors were recorded")
+    hooked_steps = sum(len(result["pairs"][name]) for name in ("gpumemtrace", "launches"))
+    show("launches seen", f"{trace['uses']['launches'] / hooked_steps:.0f}", "for each step with their hooks on")
     return added["gpumemtrace"] / added["history"]
 
 

@@ -1,5 +1,5 @@
 // Times allocate-and-free pairs on a log-uniform mix of 256 B to 32 MiB with 1,000 blocks live.
-// Usage: pool_mix malloc|async|rmm PAIRS. The last needs -DWITH_RMM.
+// Usage: pool_mix malloc|async|rmm|sync PAIRS. `rmm` needs -DWITH_RMM, and `sync` only waits for the idle device.
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -115,6 +115,15 @@ int main(int argc, char** argv) {
         measure(
             pairs, [&](size_t size) { return check(cudaMallocAsync(&pointer, size, 0)), pointer; },
             [](Block block) { check(cudaFreeAsync(block.pointer, 0)); });
+    } else if (allocator == "sync") {
+        std::vector<double> times;
+        for (size_t pass = 0; pass < kPasses; pass++) {
+            auto start = std::chrono::steady_clock::now();
+            for (size_t i = 0; i < pairs; i++) check(cudaDeviceSynchronize());
+            times.push_back(std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count());
+        }
+        std::sort(times.begin(), times.end());
+        std::printf("{\"time\": %.4f}\n", times[kPasses / 2] / pairs);
 #ifdef WITH_RMM
     } else if (allocator == "rmm") {
         rmm::mr::pool_memory_resource pool(rmm::mr::cuda_memory_resource{}, 0);
@@ -124,7 +133,7 @@ int main(int argc, char** argv) {
             [&](Block block) { pool.deallocate(stream, block.pointer, block.size, 256); });
 #endif
     } else {
-        std::fprintf(stderr, "usage: pool_mix malloc|async|rmm PAIRS\n");
+        std::fprintf(stderr, "usage: pool_mix malloc|async|rmm|sync PAIRS\n");
         return 2;
     }
 }

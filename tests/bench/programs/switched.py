@@ -25,9 +25,9 @@ libc = ctypes.CDLL("libc.so.6")
 
 class Hooks:
     def __init__(self, addresses):
-        """Takes pairs of a hook and its real function."""
-        self.code = {}
-        for hook, real in addresses:
+        """Takes each hook with its name and its real function."""
+        self.code, self.launches = {}, {hook for name, hook, _ in addresses if name.startswith(b"cuLaunchKernel")}
+        for _, hook, real in addresses:
             jump = b"\x48\xb8" + real.to_bytes(8, "little") + b"\xff\xe0"  # mov rax, real; jmp rax
             self.code[hook] = (jump, ctypes.string_at(hook, len(jump)))
             start = hook - hook % mmap.PAGESIZE
@@ -35,8 +35,9 @@ class Hooks:
             if libc.mprotect(ctypes.c_void_p(start), hook + len(jump) - start, access):
                 raise OSError("the library's code cannot be changed")
 
-    def switch(self, on):
+    def switch(self, recorder):
         for hook, code in self.code.items():
+            on = recorder == "gpumemtrace" or (recorder == "launches" and hook in self.launches)
             ctypes.memmove(hook, code[on], len(code[on]))
 
 
@@ -45,10 +46,10 @@ def find_hooks():
     ours, driver, c10 = map(ctypes.CDLL, (path, "libcuda.so.1", Path(torch.__file__).parent / "lib/libc10.so"))
     look_up = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
     hooked_dlsym, dlsym = look_up(("dlsym", ours)), look_up(("dlsym", libc))
-    pairs = [(dlsym(ours._handle, REPORT_TENSOR), dlsym(c10._handle, REPORT_TENSOR))]
+    pairs = [(REPORT_TENSOR, dlsym(ours._handle, REPORT_TENSOR), dlsym(c10._handle, REPORT_TENSOR))]
     for name in set(re.findall(rb"(?<=\0)cu[A-Z]\w+(?=\0)", Path(path).read_bytes())):
         if (real := dlsym(driver._handle, name)) and (export := dlsym(ours._handle, name)):
-            pairs += [(hook, real) for hook in {export, hooked_dlsym(driver._handle, name)} - {real}]
+            pairs += [(name, hook, real) for hook in {export, hooked_dlsym(driver._handle, name)} - {real}]
     return Hooks(pairs)
 
 
@@ -69,7 +70,7 @@ def main():
 
     def turn(recorder):
         nonlocal unrecorded
-        hooks.switch(recorder == "gpumemtrace")
+        hooks.switch(recorder)
         torch.cuda.memory._record_memory_history("all" if recorder == "history" else None, stacks=arguments.stacks)
         before, seconds = tensors_made(), step()
         unrecorded += 0 if recorder == "gpumemtrace" else tensors_made() - before
@@ -77,9 +78,10 @@ def main():
 
     print(flush=True)
     sys.stdin.readline()
-    pairs = {"gpumemtrace": [], "history": []}
+    # `launches` has only the hooks that count launches and look for their uses.
+    pairs = {"gpumemtrace": [], "launches": [], "history": []}
     # The history adds ten times as much, and needs fewer pairs to be known as well.
-    recorders = itertools.cycle(["history", *["gpumemtrace"] * 7])
+    recorders = itertools.cycle(["history", *["gpumemtrace", "launches"] * 4])
     end = time.monotonic() + arguments.seconds
     while time.monotonic() < end:
         recorder = next(recorders)
