@@ -42,7 +42,7 @@ fn kibibytes_and_paths(keepers: &[Keeper]) -> Vec<(u64, &str)> {
 
 /// Runs a case on each Python that is installed.
 fn on_each_python(name: &str, check: impl Fn(&Recorded)) {
-    let versions = (9..=14).map(|minor| format!("python3.{minor}"));
+    let versions = (9..=15).map(|minor| format!("python3.{minor}"));
     for python in versions.chain(["python3".to_owned()]) {
         if have(Command::new(&python).arg("-V")) {
             eprintln!("on {python}");
@@ -173,4 +173,13 @@ fn few_of_many_failures_are_looked_at() {
 fn it_can_be_turned_off() {
     let run = record(case("fails").env("GPUMEMTRACE_KEEPERS", "off"));
     assert_eq!(run.trace().dictionary().look_parts().count(), 0);
+}
+
+#[test]
+fn garbage_that_a_look_saw_is_the_cause_however_often_it_was_collected() {
+    let run = record_any(&mut case("fails_on_garbage"));
+    let report = run.report();
+    assert_eq!(report["ooms"][0]["cause"], "leak", "{}", run.report_text());
+    assert_eq!(report["leaks"][0]["kind"], "late_freed");
+    assert_eq!(report["ooms"][0]["culprits"][0]["keepers"][0]["how"][0]["kind"], "cycle");
 }

@@ -12,7 +12,7 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _IS_FUNCTION = 1
 # From 3.11, a frame object points to the interpreter's frame, in which the variables start at this word.
 _POINTER_OFFSET = 3 * _WORD
-_FIRST_VARIABLE = {11: 9, 12: 9, 13: 9, 14: 10}.get(sys.version_info.minor)
+_FIRST_VARIABLE = {11: 9, 12: 9, 13: 9, 14: 10, 15: 10}.get(sys.version_info.minor)
 _STANDARD_LIBRARY = os.path.dirname(ctypes.__path__[0]) + os.sep
 
 

@@ -139,7 +139,9 @@ class Paths:
         if cls is types.TracebackType:
             return {id(holder.tb_frame): Step(".tb_frame", "traceback")}, _NOTHING
         if cls is types.FrameType:
-            return _variable_steps(holder), _NOTHING
+            # Before 3.13, whoever reads `f_locals` leaves a copy of the variables in the frame.
+            copies = {id(item): Step(".f_locals", "") for item in referents_of(holder) if type(item) is dict}
+            return copies | _variable_steps(holder), _NOTHING
         if issubclass(cls, dict):
             return self._name_items(holder, owner), Step(".keys()[*]", "container")
         if cls is tuple and type(owner) is types.FunctionType and owner.__closure__ is holder:

@@ -50,9 +50,16 @@ class Agent:
         The message has the reason, the allocations so far, the blocks and bytes in use, whether memory is rising, and
         each new module call's number and address.
         """
-        reason, *numbers = message.split()
+        # A collection before the library has the record would free the garbage that the record is about.
         collects = gc.isenabled()
         gc.disable()
+        try:
+            return self._answer(*message.split())
+        finally:
+            if collects:
+                gc.enable()
+
+    def _answer(self, reason: str, *numbers: str) -> str | None:
         try:
             with (loaded("torch._C", "DisableTorchFunction") or contextlib.nullcontext)():
                 record = self._serve(reason, *map(int, numbers))
@@ -63,9 +70,6 @@ class Agent:
             place = f"{os.path.basename(frames[-1].f_code.co_filename)}:{frames[-1].f_lineno}"
             record = {"error": f"{type(error).__name__} at {place}"}
             del frames
-        finally:
-            if collects:
-                gc.enable()
         return None if record is None else json.dumps({"reason": reason, **record}, separators=(",", ":"))
 
     def _serve(
@@ -75,7 +79,7 @@ class Agent:
             self._begin_process()
         self._observe_failures()
         named = self._modules.name(dict(zip(calls[::2], calls[1::2])))
-        caller = sys._getframe(1).f_back
+        caller = sys._getframe(2).f_back
         if _is_backward_elsewhere():
             # That thread replaces the gradients and frees the graph that a look would read.
             record = None

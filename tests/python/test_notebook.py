@@ -18,7 +18,7 @@ class Notebook:
     def run(self, cell, status="ok"):
         """The text of all that the cell showed."""
         messages = []
-        reply = self.client.execute_interactive(cell, output_hook=messages.append, timeout=120)
+        reply = self.client.execute_interactive(cell, stop_on_error=False, output_hook=messages.append, timeout=120)
         contents = [message["content"] for message in messages]
         assert reply["content"]["status"] == status, contents
         self.html = "".join(it.get("data", {}).get("text/html", "") for it in contents)
@@ -40,7 +40,7 @@ def kernel(name):
 def notebook():
     subprocess.run([*INSTALL, "--", "--output", "traces"], check=True)
     with kernel("gpumemtrace") as notebook:
-        notebook.run("import sys, torch, traceback\nMIB = 1 << 20\ndef make(size):\n    return torch.empty(size * MIB)")
+        notebook.run("import gc, torch\nMIB = 1 << 20\ndef make(size):\n    return torch.empty(size * MIB)")
         yield notebook
 
 
@@ -65,18 +65,18 @@ def test_a_failed_cell_gets_its_verdict_and_the_advice_frees_its_traceback(noteb
     shown = notebook.run("%%gpumemtrace\nattempt()", status="error")
     assert [it.split(":")[0] for it in notebook.errors] == ["OutOfMemoryError"] and "Cause: a true peak" in shown
     assert "kept by the last traceback" in shown and "`attempt` (In[2]:3)" in shown
-    assert "traceback.clear_frames(sys.last_traceback)" in shown
-    notebook.run("traceback.clear_frames(sys.last_traceback)")
+    assert "run `1/0`, and then `gc.collect()`" in shown
+    notebook.run("1/0", status="error")
+    notebook.run("gc.collect()")
     assert "0 B of GPU memory" in notebook.run("import gpumemtrace\ngpumemtrace.memory()")
 
 
 def test_an_interrupt_stops_the_cell_and_not_the_kernel(notebook):
-    notebook.client.execute("import time\nopen('began', 'w').close()\ntime.sleep(100)")
+    notebook.client.execute("import time\nopen('began', 'w').close()\ntime.sleep(100)", stop_on_error=False)
     while not Path("began").exists():
         time.sleep(0.05)
     notebook.manager.interrupt_kernel()
     assert notebook.client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
-    time.sleep(0.5)  # the kernel drops what arrives just after an error
     assert notebook.run("MIB") == "1048576"
 
 

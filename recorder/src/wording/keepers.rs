@@ -52,9 +52,10 @@ pub fn advice(keeper: &Keeper) -> String {
              variable of the failed attempt."
                 .to_owned()
         }
+        // Clearing the frames is not enough: IPython's report of the error has copied their variables.
         KeeperAdvice::ClearLastTraceback => {
-            "The last exception keeps the variables of every frame that it passed through: \
-             `traceback.clear_frames(sys.last_traceback)` lets them go."
+            "The last error keeps the variables of every frame that it passed through, until the next one \
+             replaces it: run `1/0`, and then `gc.collect()`."
                 .to_owned()
         }
         // `%reset out` leaves the last three results in IPython's hidden variables.

@@ -2,6 +2,7 @@
 
 use crate::diagnosis::{Leak, LeakKind, Outlook};
 use crate::frameworks::{self, LibraryCache, cuda_libraries, transformers};
+use crate::model::looks::KeeperAdvice;
 use crate::model::{Model, Purpose};
 use crate::words::{counted, duration, percent};
 use gpumemtrace_capture::{AllocatorId, Bytes, DriverObject, MemoryKind};
@@ -15,6 +16,9 @@ impl Leak {
                 let rate = Some(self.bytes_per_second).filter(|&rate| rate > 0);
                 let rate = rate.map(|rate| format!(" ({}/s)", Bytes(rate))).unwrap_or_default();
                 format!("+{per_step}{} a step{rate} for {steps}", self.memory_clause())
+            }
+            LeakKind::LateFreed if self.bursts == 0 => {
+                format!("garbage that has piled up by {per_step} a step for {steps}")
             }
             LeakKind::LateFreed => {
                 let freer = model.sites().origin(self.freed_by, true).brief();
@@ -35,6 +39,11 @@ impl Leak {
         match self.kind {
             LeakKind::Growing => {
                 format!("{subject} holds {held}, and grew by {per_step} a step for {steps}.")
+            }
+            LeakKind::LateFreed if self.bursts == 0 => {
+                format!(
+                    "{subject} holds {held}, with garbage from {steps} that was not yet collected."
+                )
             }
             LeakKind::LateFreed => {
                 format!(
@@ -112,7 +121,14 @@ impl Leak {
             let advice = if in_pytorch { cache.advice_in_pytorch } else { cache.advice };
             return format!("What grows at {place} is {}. {advice}", cache.what);
         } else if let Some(keeper) = self.main_keeper(model) {
-            return super::keepers::advice(&keeper);
+            return match keeper.advice() {
+                KeeperAdvice::Delete if self.is_regrown => format!(
+                    "{place} replaces `{}` by a larger tensor again and again: bound its size, or \
+                     keep it on the host.",
+                    keeper.path
+                ),
+                _ => super::keepers::advice(&keeper),
+            };
         }
         match (self.kind, pool.filter(|pool| pool.outside_view.is_some())) {
             (LeakKind::LateFreed, _) if is_python => format!(

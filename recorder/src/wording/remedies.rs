@@ -27,6 +27,7 @@ impl Remedy {
                 format!("Make these changes together. {}", each.collect::<Vec<_>>().join(" "))
             }
             Fix::ReleaseStale(stale) => super::stale::advice(stale),
+            Fix::ReleaseLeftover(keeper) => super::stale::leftover_advice(keeper),
             Fix::StopLeak(leak) => leak.advice(model),
             Fix::CheckSize(line) => {
                 format!(

@@ -35,7 +35,9 @@ impl Pricing {
     pub fn need(&self) -> String {
         let least = if self.sight.is_lower_bound() { "at least " } else { "" };
         let room = self.room_bytes.map(|room| format!(", and has room for {}", Bytes(room)));
-        format!("It needs {least}{}{}", Bytes(self.need_bytes), room.unwrap_or_default())
+        let needs_holes = self.has_failed && Some(self.need_bytes) <= self.room_bytes;
+        let holes = if needs_holes { " plus the holes between its blocks" } else { "" };
+        format!("It needs {least}{}{holes}{}", Bytes(self.need_bytes), room.unwrap_or_default())
     }
 
     /// The batch that a share of the recorded one is.
@@ -84,9 +86,10 @@ impl Fix {
     pub fn action(&self) -> &'static str {
         match self {
             Self::Together(_) => "combination",
-            Self::Alter(Alteration::Release(_)) | Self::StopLeak(_) | Self::ReleaseStale(_) => {
-                "release"
-            }
+            Self::Alter(Alteration::Release(_))
+            | Self::StopLeak(_)
+            | Self::ReleaseStale(_)
+            | Self::ReleaseLeftover(_) => "release",
             Self::Alter(Alteration::NoGrad) => "no_grad",
             Self::Alter(Alteration::FusedOptimizer | Alteration::LeanOptimizer) => "optimizer",
             Self::Alter(Alteration::ChunkedLoss) => "chunked_loss",
@@ -190,7 +193,11 @@ impl Remedy {
                 format!("no_grad at {}", pricing.unconsumed_line(model))
             }
             Fix::Alter(Alteration::NoGrad) => "no_grad, if this is not training".into(),
-            Fix::ReleaseStale(_) => "release the stale memory".into(),
+            Fix::ReleaseStale(stale) => match stale.first().and_then(|it| it.keepers.first()) {
+                Some(keeper) if stale.len() == 1 => format!("release `{}`", keeper.variable()),
+                _ => "release the stale memory".into(),
+            },
+            Fix::ReleaseLeftover(keeper) => format!("release `{}`, if unused", keeper.variable()),
             Fix::Alter(Alteration::ExpandableSegments) => "expandable segments".into(),
             Fix::Alter(Alteration::FusedOptimizer) => "a fused optimizer".into(),
             Fix::Alter(Alteration::ChunkedLoss) => "compute the loss in chunks".into(),

@@ -3,7 +3,7 @@
 use super::keepers;
 use crate::diagnosis::{Disuse, UnusedMemory};
 use crate::model::Model;
-use crate::model::looks::KeeperAdvice;
+use crate::model::looks::{Keeper, KeeperAdvice};
 use crate::words::{count, counted, duration, percent};
 use gpumemtrace_capture::Bytes;
 
@@ -42,20 +42,10 @@ pub(super) fn reason(stale: &[UnusedMemory]) -> String {
 pub fn advice(stale: &[UnusedMemory]) -> String {
     let Some(first) = stale.first() else { return String::new() };
     let place = first.site.origin.brief();
-    let is_special = |advice| {
-        matches!(
-            advice,
-            KeeperAdvice::LeaveHandler
-                | KeeperAdvice::ClearLastTraceback
-                | KeeperAdvice::ClearOutput(_)
-                | KeeperAdvice::ClearException(_)
-                | KeeperAdvice::BreakCycle(_)
-        )
-    };
     match first.keepers.first() {
-        Some(keeper) if is_special(keeper.advice()) => keepers::advice(keeper),
+        Some(keeper) if needs_own_advice(keeper) => keepers::advice(keeper),
         Some(keeper) if !keeper.path.starts_with('<') => {
-            let variable = keeper.path.split('[').next().unwrap_or_default();
+            let variable = keeper.variable();
             format!(
                 "Let go of `{variable}` (from {place}) once it has done its work, with `del`, or move it to the host."
             )
@@ -64,6 +54,26 @@ pub fn advice(stale: &[UnusedMemory]) -> String {
             "Free what {place} allocates once it has done its work, or keep it on the host."
         ),
     }
+}
+
+pub(super) fn leftover_advice(keeper: &Keeper) -> String {
+    if needs_own_advice(keeper) || keeper.path.starts_with('<') {
+        return keepers::advice(keeper);
+    }
+    format!(
+        "If `{}` has done its work, let go of it with `del`; or else keep it on the host. It is \
+         older than this step, and no part of the model.",
+        keeper.variable()
+    )
+}
+
+/// No `del` would free it.
+fn needs_own_advice(keeper: &Keeper) -> bool {
+    use KeeperAdvice::*;
+    matches!(
+        keeper.advice(),
+        LeaveHandler | ClearLastTraceback | ClearOutput(_) | ClearException(_) | BreakCycle(_)
+    )
 }
 
 /// How much of the run the search for stale memory could see. `None` if it saw nothing.

@@ -198,7 +198,7 @@ fn headline(page: &mut Page, title: &Title) {
     page.section(tone, &title.full);
 }
 
-/// The anatomy gets the rows that the rest leaves of the first screen.
+/// The anatomy, or the culprit's stack, gets the rows that the rest leaves of the first screen.
 fn verdict(page: &mut Page, model: &Model, index: usize) {
     let fits = |&parts: &usize| {
         let mut trial = Page::new(false);
@@ -241,7 +241,7 @@ fn verdict_with(page: &mut Page, model: &Model, index: usize, parts: usize) {
                 parts::keepers(page, site, &found.keepers[rank]);
             }
             if rank == 0 {
-                parts::stack_of(page, &first.site);
+                parts::short_stack_of(page, &first.site, parts - 1);
             }
         }
     }

@@ -59,19 +59,27 @@ pub fn keepers(page: &mut Page, site: &Site, keepers: &[Keeper]) {
 
 /// A site's largest stack, under its row. A stack that has only a part of the site says so.
 pub fn stack_of(page: &mut Page, site: &Site) {
+    short_stack_of(page, site, STACK_LINES);
+}
+
+pub fn short_stack_of(page: &mut Page, site: &Site, lines: usize) {
     if site.stack_bytes() < site.bytes - site.bytes / 10 {
         page.line(Tone::Faint, format!("{INDENT}its largest part, {}:", Bytes(site.stack_bytes())));
     }
-    stack(page, INDENT, &site.frames());
+    short_stack(page, INDENT, &site.frames(), lines);
 }
 
 /// The user's frames, innermost first, after the line of a package that did the work.
 pub fn stack(page: &mut Page, indent: &str, frames: &[Frame]) {
+    short_stack(page, indent, frames, STACK_LINES);
+}
+
+fn short_stack(page: &mut Page, indent: &str, frames: &[Frame], lines: usize) {
     let shown = fold_to_package(frames);
-    for frame in shown.iter().take(STACK_LINES) {
+    for frame in shown.iter().take(lines) {
         page.line(Tone::Faint, format!("{indent}{frame}"));
     }
-    if let Some(more @ 1..) = shown.len().checked_sub(STACK_LINES) {
+    if let Some(more @ 1..) = shown.len().checked_sub(lines) {
         page.line(Tone::Faint, format!("{indent}and {}", counted(more as u64, "outer frame")));
     }
 }

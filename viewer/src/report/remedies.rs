@@ -15,31 +15,44 @@ const NARROWEST_TITLE: usize = 36;
 pub const NOTHING_PRICED: &str =
     "Nothing that a replay can price: that takes the passes of a PyTorch model around the peak.";
 
-/// A table of at most five lines, if there is a choice of priced remedies; then how to make the
-/// best of those, and each that has no price.
+/// What answers the cause; a table of at most five lines, if there is a choice of priced remedies;
+/// then how to make the best of those, and the others that have no price.
 pub fn brief(page: &mut Page, model: &Model, remedies: &[Remedy]) {
-    if remedies.iter().filter_map(Remedy::pricing).count() < 2 {
+    let mut priced = remedies.iter().enumerate().filter_map(|(at, it)| Some((at, it.pricing()?)));
+    let (Some((best, pricing)), Some(_)) = (priced.next(), priced.next()) else {
         return advise(page, remedies.iter().map(|it| it.advice(model)));
+    };
+    let (first, rest) = remedies.split_at(best);
+    advise(page, first.iter().map(|it| it.text(model)));
+    if !first.is_empty() {
+        page.line(Tone::Plain, "");
     }
-    table(page, model, remedies, BRIEF_ROWS);
-    let best = remedies.iter().position(|it| it.replayed.is_some());
-    let worded =
-        remedies.iter().enumerate().filter(|(at, it)| Some(*at) == best || it.replayed.is_none());
-    advise(page, worded.map(|(_, it)| it.text(model)));
-    if let Some(pricing) = remedies.iter().find_map(Remedy::pricing) {
-        let note = match pricing.sight.is_lower_bound() {
-            true => {
-                "The step's end is unseen: `run --spill 32G` shows it. `report --remedies` has every fix."
-            }
-            false => "`report --remedies` has every fix, and how to make it.",
-        };
-        page.paragraph(Tone::Faint, "  ", note);
+    table(page, model, rest, BRIEF_ROWS);
+    // A release may not be possible, so the next best is worded too.
+    let most = if matches!(rest[0].fix, Fix::ReleaseLeftover(_)) { 2 } else { 1 };
+    let worded = rest.iter().enumerate().filter(|(at, it)| *at < most || it.replayed.is_none());
+    for (at, remedy) in worded {
+        page.paragraph(Tone::Plain, lead(best + at), remedy.text(model));
     }
+    let note = match pricing.sight.is_lower_bound() {
+        _ if rest.iter().all(|it| it.replayed.is_none() || it.fits == Some(false)) => {
+            "None of these is enough. `report --remedies` has every fix; `run --spill 32G` borrows host memory."
+        }
+        true => {
+            "The step's end is unseen: `run --spill 32G` shows it. `report --remedies` has every fix."
+        }
+        false => "`report --remedies` has every fix, and how to make it.",
+    };
+    page.paragraph(Tone::Faint, "  ", note);
+}
+
+fn lead(index: usize) -> &'static str {
+    if index == 0 { "  Try: " } else { "   Or: " }
 }
 
 fn advise(page: &mut Page, sentences: impl Iterator<Item = String>) {
     for (index, sentence) in sentences.enumerate() {
-        page.paragraph(Tone::Plain, if index == 0 { "  Try: " } else { "   Or: " }, sentence);
+        page.paragraph(Tone::Plain, lead(index), sentence);
     }
 }
 

@@ -13,7 +13,7 @@ use gpumemtrace_capture::index::holdings::Holder;
 const PEAK_DIVISOR: u64 = 20;
 const LEAST_BYTES: u64 = 1 << 20;
 /// What a step leaves is often dropped during the next one, so only a third step is late.
-const FEWEST_STEPS: f64 = 3.0;
+pub(super) const FEWEST_STEPS: u64 = 3;
 /// The name that Python requires of a constructor.
 const CONSTRUCTOR: &str = "__init__";
 
@@ -79,7 +79,7 @@ impl<'a> LateFrees<'a> {
     }
 
     fn spans_steps(&self, holder: &Holder) -> bool {
-        holder.bursts >= 2 && self.steps_in_burst(holder) >= FEWEST_STEPS
+        holder.bursts >= 2 && self.steps_in_burst(holder) >= FEWEST_STEPS as f64
     }
 
     /// Whether the program may just be filling a list and dropping it.

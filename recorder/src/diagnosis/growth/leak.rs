@@ -37,6 +37,7 @@ pub struct Leak {
     pub bytes_per_second: u64,
     /// What the site held between steps, in up to 64 samples. Empty for `Unfreed`.
     pub series: Vec<Sample>,
+    /// 0 for garbage that a look found.
     pub bursts: u64,
     /// The stack of the largest burst's frees.
     pub freed_by: StackId,

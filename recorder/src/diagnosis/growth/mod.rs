@@ -3,6 +3,7 @@
 
 mod excuses;
 mod floors;
+mod garbage;
 mod late;
 mod leak;
 mod suspect;
@@ -51,6 +52,11 @@ impl Examination {
         let late = late.filter(|leak| !grows.contains(&leak.site_key));
         let late = merged(late.collect(), |leak| (leak, ()));
         leaks.extend(late.into_iter().filter(|(leak, _)| late_frees.matter(leak)));
+        let mut garbage = failure.map_or_else(Vec::new, |it| garbage::at_failure(model, it, clock));
+        garbage.retain(|it| {
+            late_frees.matter(it) && leaks.iter().all(|(known, _)| known.site_key != it.site_key)
+        });
+        leaks.extend(merged(garbage, |leak| (leak, ())));
         let excused = merged(excused, |pair| pair).into_iter();
         Self {
             leaks: leaks.into_iter().map(|(leak, _)| leak).collect(),

@@ -6,9 +6,11 @@ mod priced;
 use super::circumstances::Circumstances;
 use super::{Culprit, Evidence};
 use super::{IdleHolder, Leak, NeighbourFault, OpaquePool, Unexplained};
+use crate::model::looks::{Keeper, Link};
 use crate::model::{ForwardLine, Model, Neighbour, Origin, Tally};
 use crate::simulate::{Alteration, Price, Projection, Prospects, Sight};
 use gpumemtrace_capture::AllocatorId;
+use gpumemtrace_capture::ledger::Block;
 use priced::{Candidate, Pricer};
 use rustc_hash::FxHashSet;
 use std::sync::Arc;
@@ -43,6 +45,7 @@ pub struct Pricing {
     pub unchanged: Projection,
     /// The recorded batch, if the tensors' shapes show it.
     pub batch: Option<u64>,
+    pub(crate) has_failed: bool,
     pub(crate) knows_precision: bool,
     pub(crate) prospects: Prospects,
 }
@@ -73,6 +76,8 @@ impl Remedy {
 
 /// Of a run's failures, only this many of the last are priced: each takes many replays.
 const MOST_PRICED_FAILURES: usize = 3;
+/// A leftover is worth releasing from one part in this many of the memory.
+const LEFTOVER_DIVISOR: u64 = 12;
 
 /// The best first: what answers the cause, and then what makes the job smaller.
 pub(super) fn for_failure(
@@ -114,6 +119,9 @@ pub(super) fn for_failure(
         let stale = blocks.iter().filter(|block| at.stale.iter().any(|it| it.holds(block)));
         releases.push(Candidate::release(Fix::ReleaseStale(at.stale.clone()), stale.copied()));
     }
+    if releases.is_empty() {
+        releases.extend(leftover(at, &blocks));
+    }
     let mut priced = pricer.ranked(&releases);
     let is_release = |it: &Remedy| matches!(it.fix, Fix::ReleaseStale(_));
     if matches!(evidence, Evidence::Stale(_)) && priced.iter().any(is_release) {
@@ -144,6 +152,19 @@ pub(super) fn for_failure(
     [before, priced, after].concat()
 }
 
+/// Where uses were not recorded, so that nothing can be called stale: the largest of what is neither
+/// the model's state nor this step's work.
+fn leftover(at: &Circumstances, blocks: &[&Block]) -> Option<Candidate> {
+    let is_watched = !at.model.ledger().uses().periods().is_empty();
+    let least = at.anatomy.bytes() / LEFTOVER_DIVISOR;
+    let keeper = at.anatomy.leftovers.first().filter(|it| it.bytes >= least && !is_watched)?;
+    let blocks = Vec::from_iter(blocks.iter().map(|block| **block));
+    let is_its = |group: &str, _: &[Link]| group.split('[').next() == Some(keeper.variable());
+    let kept = at.model.seen_kept(&blocks, at.failure.position, is_its);
+    (!kept.is_empty())
+        .then(|| Candidate::release(Fix::ReleaseLeftover(keeper.clone()), kept.iter()))
+}
+
 /// A change to the program or its settings. An [`Origin`] is the line at which to make it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -154,6 +175,8 @@ pub enum Fix {
     Together(Vec<Fix>),
     StopLeak(Box<Leak>),
     ReleaseStale(Vec<super::UnusedMemory>),
+    /// It is older than the step, and whether it is still used is not known.
+    ReleaseLeftover(Keeper),
     CheckSize(Arc<Origin>),
     ShrinkRequest(Arc<Origin>),
     ShortenGeneration(Arc<Origin>),

@@ -43,7 +43,6 @@ pub(super) struct Pricer<'a> {
     model: &'a Model,
     prognosis: Prognosis,
     pricing: Arc<Pricing>,
-    has_failed: bool,
 }
 
 impl<'a> Pricer<'a> {
@@ -59,10 +58,11 @@ impl<'a> Pricer<'a> {
             room_bytes: prognosis.room_bytes(),
             unchanged: prognosis.projection(),
             batch,
+            has_failed: failure.is_some(),
             knows_precision: has_half_weights.is_some(),
             prospects,
         });
-        Some(Self { model, prognosis, pricing, has_failed: failure.is_some() })
+        Some(Self { model, prognosis, pricing })
     }
 
     pub fn sight(&self) -> Sight {
@@ -90,7 +90,7 @@ impl<'a> Pricer<'a> {
         let only_if = |applies: bool, alteration| Vec::from_iter(applies.then_some(alteration));
         let shares: Vec<f64> = match self.pricing.batch {
             _ if !it.has_passes => Vec::new(),
-            Some(batch) if self.has_failed => {
+            Some(batch) if self.pricing.has_failed => {
                 (1..batch).rev().map(|it| it as f64 / batch as f64).collect()
             }
             Some(1) => Vec::new(),
@@ -101,7 +101,8 @@ impl<'a> Pricer<'a> {
         };
         let ranks = if world > 1 { vec![world] } else { RANKS.to_vec() };
         let shards = ranks.into_iter().filter(|_| it.trains && !it.is_sharded);
-        let can_expand = self.has_failed && self.prognosis.could_expand_segments(self.model);
+        let can_expand =
+            self.pricing.has_failed && self.prognosis.could_expand_segments(self.model);
         let cards = if world > 1 { 1 } else { 1 + idle_cards(self.model) };
         vec![
             only_if(it.unconsumed.is_some(), Alteration::NoGrad),
@@ -125,7 +126,7 @@ impl<'a> Pricer<'a> {
             ladder.get(ladder.partition_point(|alteration| !is_enough(&with(alteration))))
         };
         let chosen = match ladder {
-            [_, _, ..] if self.has_failed => first(|it| standing(it) == Standing::Fits)
+            [_, _, ..] if self.pricing.has_failed => first(|it| standing(it) == Standing::Fits)
                 .or_else(|| first(|it| it.fits != Some(false)))
                 .or(ladder.last()),
             _ => ladder.first(),
@@ -141,10 +142,10 @@ impl<'a> Pricer<'a> {
         remedies.extend(ladders.iter().filter_map(|ladder| Some(self.mildest(&[], ladder)?.1)));
         let least = self.pricing.need_bytes / WORTHWHILE_DIVISOR;
         remedies.retain(|it| {
-            it.saves_bytes > Some(least) || (self.has_failed && it.fits == Some(true))
+            it.saves_bytes > Some(least) || (self.pricing.has_failed && it.fits == Some(true))
         });
         let suffices = |it: &Remedy| standing(it) == Standing::Fits && !needs_more_cards(&it.fix);
-        if self.has_failed && !remedies.iter().any(suffices) {
+        if self.pricing.has_failed && !remedies.iter().any(suffices) {
             let at =
                 remedies.iter().position(|it| needs_more_cards(&it.fix)).unwrap_or(remedies.len());
             remedies.splice(at..at, self.combination(releases, &ladders));

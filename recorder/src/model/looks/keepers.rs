@@ -56,6 +56,11 @@ impl Keeper {
         self.how.iter().find(|link| link.kind == kind)
     }
 
+    /// The path up to its first index: `checkpoint` for `checkpoint['ema'][*]`.
+    pub fn variable(&self) -> &str {
+        self.path.split('[').next().unwrap_or_default()
+    }
+
     pub fn advice(&self) -> KeeperAdvice<'_> {
         use {KeeperAdvice::*, LinkKind::*};
         let has = |kind| self.link(kind).is_some();
@@ -103,16 +108,31 @@ impl Model {
     /// What keeps these blocks, which are live after `position` events, largest first. Blocks of
     /// which the looks say nothing are left out. With `u64::MAX`, the latest look answers first.
     pub fn keepers(&self, blocks: &[Block], position: u64) -> Vec<Keeper> {
-        let looks = self.looks();
-        if looks.log.looks.is_empty() {
-            return Vec::new();
-        }
+        self.time_for_looks(position)
+            .map_or_else(Vec::new, |it| self.looks().keepers_at(blocks, it))
+    }
+
+    /// Those of `blocks` that a look saw on a path for which `is_wanted`, given its group and links.
+    pub(crate) fn seen_kept(
+        &self,
+        blocks: &[Block],
+        position: u64,
+        is_wanted: impl Fn(&str, &[Link]) -> bool,
+    ) -> Vec<Block> {
+        let Some(time) = self.time_for_looks(position) else { return Vec::new() };
+        let kept = |(block, found): (&Block, Option<(Sighting, bool)>)| {
+            let path = found.filter(|(_, is_seen)| *is_seen)?.0.path?;
+            is_wanted(&path.group, &path.how).then_some(*block)
+        };
+        blocks.iter().zip(self.looks().sightings(blocks, time)).filter_map(kept).collect()
+    }
+
+    /// `None` if there are no looks, which spares the seek.
+    fn time_for_looks(&self, position: u64) -> Option<u64> {
         struct TimeOfPosition(u64);
-        if position == u64::MAX {
-            return looks.keepers_at(blocks, u64::MAX);
-        }
         let seek = || TimeOfPosition(self.cursor(Moment::Position(position)).ledger().time());
-        looks.keepers_at(blocks, self.derived(position as usize, seek).0)
+        self.looks().records().next()?;
+        Some(if position == u64::MAX { position } else { self.derived(position as usize, seek).0 })
     }
 
     /// What keeps the blocks that a site has in `ledger`.

@@ -155,6 +155,11 @@ impl LookRecord {
         record
     }
 
+    /// Whether any of its paths has such a link.
+    pub(crate) fn saw(&self, kind: LinkKind) -> bool {
+        self.keepers.iter().flat_map(|keeper| &keeper.how).any(|link| link.kind == kind)
+    }
+
     pub(super) fn storage_at(&self, address: u64) -> Option<&SeenStorage> {
         let index = self.storages.binary_search_by_key(&address, |storage| storage.0);
         index.ok().map(|index| &self.storages[index])
