@@ -208,7 +208,7 @@ impl<U: Upstream> Pool<U> {
         self.gathered_heap().forget(&self.directory);
     }
 
-    /// FreeRuns `action` on the upstream, and on the addresses of the mapped pages, while neither can change.
+    /// Runs `action` on the upstream, and on the addresses of the mapped pages, while neither can change.
     pub fn with_upstream<T>(
         &self,
         action: impl FnOnce(&mut U, &mut dyn Iterator<Item = u64>) -> T,

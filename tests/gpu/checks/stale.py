@@ -2,9 +2,10 @@
 
 import re
 
-from harness import PROGRAMS, check, expect, expect_line
+from harness import PROGRAMS, ROOT, check, expect, expect_line
 
 FOLDER = PROGRAMS / "stale"
+STORIES = ROOT / "tests/bench/programs/cases"
 # Beside these small models, cuBLAS's usual workspaces would be most of the memory.
 SMALL_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":16:8"}
 FAILING = {"kept_checkpoint": None, "checkpoint_left_on_card": "optimizer", "retry_inside_except": "long_batch"}
@@ -13,7 +14,7 @@ HEALTHY = "eager compiled graphs fused foreach average fsdp descriptors"
 
 @check(needs=["transformers"], cases={name: name for name in FAILING})
 def cause(job, name):
-    source = FOLDER / f"{name}.py"
+    source = (STORIES if FAILING[name] else FOLDER) / f"{name}.py"
     cap = [FOLDER / "capped.py", FAILING[name]] if FAILING[name] else []
     failure = job.traced(["python3", *cap, source], env=SMALL_WORKSPACES, status=1).report["ooms"][-1]
     expect("cause", failure["cause"], "stale")
@@ -23,7 +24,7 @@ def cause(job, name):
 
 @check(needs=["transformers"])
 def without_a_failure(job):
-    source = FOLDER / "checkpoint_left_on_card.py"
+    source = STORIES / "checkpoint_left_on_card.py"
     (stale,) = job.traced(["python3", source]).report["stale"]
     expect_line(stale["stack"], source, "stale")
 

@@ -14,7 +14,7 @@ torch.save({"weights": GPT2LMHeadModel(config).state_dict(), "step": 500}, saved
 saved.seek(0)
 
 model = GPT2LMHeadModel(config).to(device)
-checkpoint = torch.load(saved, map_location=device)  # culprit
+checkpoint = torch.load(saved, map_location=device)  # site: stale
 model.load_state_dict(checkpoint["weights"])
 first = checkpoint["step"]
 if FIXED:

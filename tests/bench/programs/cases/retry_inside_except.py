@@ -25,11 +25,11 @@ for step in range(12):
     batch = torch.randint(500, (16, 64 if step == 9 else 24), device=device)
     must_retry = False
     try:
-        accumulate(batch)  # culprit: what this attempt allocated is still held below
+        accumulate(batch)  # site: stale
     except RuntimeError:
         must_retry = FIXED
         if not FIXED:
-            in_quarters(batch)  # culprit: belongs after the except block
+            in_quarters(batch)  # it belongs after the except block
     if must_retry:
         in_quarters(batch)
     optimizer.step()
