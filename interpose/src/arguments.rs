@@ -5,6 +5,7 @@
 
 use crate::abi::{Handle, INVALID_VALUE, NOT_FOUND, Status};
 use crate::driver::{self, call_driver};
+use smallvec::SmallVec;
 use std::ffi::{CStr, c_char};
 
 /// A pointer that the program passed to the driver. Only a hook's parameter list makes one, so
@@ -68,6 +69,14 @@ impl<T: Copy> ArgList<T> {
         (index < self.length).then(|| unsafe { self.start.add(index).read_unaligned() })
     }
 
+    /// As much of that as the list has.
+    #[inline(always)]
+    pub fn part(self, skipped: usize, length: usize) -> Self {
+        let length = length.min(self.length.saturating_sub(skipped));
+        Self { start: self.start.wrapping_add(skipped), length }
+    }
+
+    #[inline(always)]
     pub fn iter(self) -> impl Iterator<Item = T> {
         (0..).map_while(move |index| self.get(index))
     }
@@ -178,20 +187,27 @@ pub struct KernelLaunch {
     pub shape: LaunchShape,
 }
 
-/// The index, offset and size of each of a kernel's parameters that could hold a pointer.
+/// Each of a kernel's parameters that could hold a pointer: its index, and its offset and size in words.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct KernelParameters {
-    wide: Vec<(usize, usize, usize)>,
+    /// Inline, so that they come into the cache with their kernel.
+    wide: SmallVec<[[u16; 3]; 12]>,
 }
 
 impl KernelParameters {
     /// `None` if the driver cannot describe kernels.
     pub fn of(kernel: Handle) -> Option<Self> {
-        let all = driver::parameters(kernel)?
-            .into_iter()
-            .enumerate()
-            .map(|(index, (offset, size))| (index, offset, size));
-        Some(Self { wide: all.filter(|&(_, offset, size)| offset % 8 == 0 && size >= 8).collect() })
+        let all = driver::parameters(kernel)?.into_iter().enumerate();
+        let wide = all.filter(|&(_, (offset, size))| offset % 8 == 0 && size >= 8);
+        // CUDA allows a kernel 32 KiB of them.
+        let narrow = |(index, (offset, size)): (usize, (usize, usize))| {
+            Some([
+                index.try_into().ok()?,
+                (offset / 8).try_into().ok()?,
+                (size / 8).try_into().ok()?,
+            ])
+        };
+        Some(Self { wide: wide.map(narrow).collect::<Option<_>>()? })
     }
 }
 
@@ -212,39 +228,36 @@ impl KernelLaunch {
         self.kernel
     }
 
-    /// Every aligned word of every argument, so that pointers inside structures are found too.
+    /// The aligned words of each argument, so that pointers inside structures are found too.
     ///
     /// # Safety
     /// `parameters` must be those of this launch's kernel.
-    #[inline]
-    pub unsafe fn for_each_word(self, parameters: &KernelParameters, mut visit: impl FnMut(u64)) {
-        let buffer = self.buffer();
-        for &(index, offset, size) in &parameters.wide {
-            if let Some(buffer) = buffer {
-                (offset / 8..(offset + size) / 8)
-                    .map_while(|word| buffer.get(word))
-                    .for_each(&mut visit);
-                continue;
-            }
+    #[inline(always)]
+    pub unsafe fn arguments(
+        self,
+        parameters: &KernelParameters,
+    ) -> impl Iterator<Item = ArgList<u64>> {
+        let buffer = if self.extra.is_null() { None } else { self.buffer() };
+        parameters.wide.iter().map(move |parameter| {
+            let [index, offset, words] = parameter.map(usize::from);
             // SAFETY: there is a pointer for each of the kernel's parameters, and the driver has
-            // copied `size` bytes from it.
-            let words = unsafe {
+            // copied that many words from it.
+            let alone = || unsafe {
                 let start = ArgList::new(self.each, index + 1).get(index);
-                ArgList::new(start.unwrap_or(std::ptr::null()), size / 8)
+                ArgList::new(start.unwrap_or(std::ptr::null()), words)
             };
-            words.iter().for_each(&mut visit);
-        }
+            buffer.map_or_else(alone, |buffer| buffer.part(offset, words))
+        })
     }
 
     /// The same words, for a kernel that is looked up now.
     pub fn words(self) -> Option<Vec<u64>> {
-        let (parameters, mut words) = (KernelParameters::of(self.kernel)?, Vec::new());
+        let parameters = KernelParameters::of(self.kernel)?;
         // SAFETY: they are this kernel's.
-        unsafe { self.for_each_word(&parameters, |word| words.push(word)) };
-        Some(words)
+        Some(unsafe { self.arguments(&parameters) }.flat_map(ArgList::iter).collect())
     }
 
-    #[inline]
+    #[inline(never)]
     fn buffer(self) -> Option<ArgList<u64>> {
         const END: usize = 0;
         const BUFFER_POINTER: usize = 1;

@@ -18,10 +18,10 @@ pub fn launch(
     let session = session::current()?;
     let trace = session.trace?;
     let (watcher, kernel) = (uses::watcher()?, launch.kernel());
+    watcher.expect(kernel);
     let guard = Guard::enter()?;
     let context = guard.existing_state(session)?.last_context().id;
     let is_routine = session.first_uses.is_recent(kernel, context, OverheadCause::Launch)
-        && watcher.knows(kernel)
         && !session.captures.any()
         && layers::installed().is_empty()
         && !session.prefetcher.has_ranges()
@@ -29,6 +29,7 @@ pub fn launch(
     let status = is_routine.then(real)?;
     if status == SUCCESS {
         trace.count_launch(stream);
+        // A recent kernel has been through its handler, which gave its stack.
         watcher.launched(launch, false, || StackId::NONE);
     }
     Some(status)

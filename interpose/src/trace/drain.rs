@@ -2,13 +2,14 @@
 
 use super::LiveTrace;
 use super::file::TraceFile;
-use crate::warn;
+use crate::{threads, warn};
 use gpumemtrace_capture::Definition;
 use gpumemtrace_capture::format::Ending;
 use gpumemtrace_capture::record::RingRecord;
 use gpumemtrace_capture::ring::{CallOutcome, Ring, Slot};
 use gpumemtrace_capture::writer::Writer;
 use gpumemtrace_stacks::prefetch;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::thread::park_timeout;
 use std::time::{Duration, Instant};
@@ -41,6 +42,8 @@ struct Drain {
     payload: Vec<u64>,
     path: String,
     warned: bool,
+    /// Shared with the thread that helps with the summary, while there is one.
+    helpers: Arc<()>,
 }
 
 pub fn run(trace: &LiveTrace, file: TraceFile) {
@@ -57,6 +60,7 @@ pub fn run(trace: &LiveTrace, file: TraceFile) {
         payload: vec![],
         path,
         warned: false,
+        helpers: Arc::default(),
     };
     let mut last_seal = Instant::now();
     let ending = loop {
@@ -72,6 +76,7 @@ pub fn run(trace: &LiveTrace, file: TraceFile) {
             }
         } else if drain.read_chunk(ring.head(), false) {
             drain.seal();
+            drain.get_help();
             last_seal = Instant::now();
         } else {
             park_timeout(BRIEFLY);
@@ -118,6 +123,18 @@ impl Drain {
     fn seal(&mut self) {
         self.writer.seal(self.read);
         self.sealed = self.read;
+    }
+
+    /// In a flood of events the summary gets a thread of its own, which ends once it has caught up.
+    fn get_help(&self) {
+        let summariser = self.writer.summariser();
+        if Arc::strong_count(&self.helpers) == 1 && summariser.is_falling_behind() {
+            let (summariser, counted) = (summariser.clone(), self.helpers.clone());
+            _ = threads::spawn("gpumemtrace-sum", move || {
+                while summariser.take_in_one() {}
+                drop(counted);
+            });
+        }
     }
 
     /// Writes the sealed chunks, and only then frees their slots.

@@ -1,5 +1,6 @@
 //! The kernels that have been launched. Each is put to the driver once, after its first launch has loaded it.
 
+use super::HASH_FACTOR;
 use crate::abi::{Handle, SUCCESS};
 use crate::arguments::{KernelParameters, LaunchShape};
 use crate::driver::{self, call_driver};
@@ -7,32 +8,57 @@ use crate::layers::calls::device_attribute;
 use crate::threads::lock;
 use crate::trace::LiveTrace;
 use gpumemtrace_capture::{ChipLimits, Definition, KernelDefinition, Op, StackId};
+use gpumemtrace_stacks::prefetch;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use std::sync::{Mutex, OnceLock};
 
 const CACHE_BITS: u32 = 12;
+const FINGERPRINTS: usize = 96;
 const MOST_KERNELS: usize = 1 << 16;
 /// Templates make names of many kilobytes, and the smallest ring must hold a definition.
 const LONGEST_NAME: usize = 2048;
 
+/// What each launch reads comes first, so that one address fetches it all.
+#[repr(C, align(64))]
 pub struct KnownKernel {
-    definition: KernelDefinition,
-    /// `None` before CUDA 12.4.
-    parameters: Option<KernelParameters>,
-    most_shared_bytes: AtomicU32,
+    /// Most kernels only ever have one handle.
+    first_name: OnceLock<NamedKernel>,
     launches: AtomicU64,
+    most_shared_bytes: AtomicU32,
+    /// `None` before CUDA 12.4.
+    pub(super) parameters: Option<KernelParameters>,
+    /// Sets of pointers that it has had, each mixed with the period's number.
+    fingerprints: [AtomicU32; FINGERPRINTS],
     recorded_launches: AtomicU64,
     older: Option<&'static KnownKernel>,
+    definition: KernelDefinition,
 }
 
 impl KnownKernel {
     #[inline]
     pub fn parameters(&self) -> Option<&KernelParameters> {
         self.parameters.as_ref()
+    }
+
+    /// Sizes that keep growing are defined again only now and then.
+    #[inline(always)]
+    pub fn is_defined_for(&self, shape: LaunchShape) -> bool {
+        let most = self.most_shared_bytes.load(Relaxed);
+        shape.shared_bytes <= most + most / 8
+    }
+
+    /// Whether it has not had these pointers in this period. A collision only repeats work.
+    #[inline(always)]
+    pub fn is_news(&self, fingerprint: u64, period: u64) -> bool {
+        let slot = &self.fingerprints[(fingerprint >> 56) as usize % FINGERPRINTS];
+        let tag = ((fingerprint >> 24) ^ period) as u32;
+        let is_news = slot.load(Relaxed) != tag;
+        slot.store(tag, Relaxed);
+        is_news
     }
 
     #[inline]
@@ -55,6 +81,7 @@ struct KernelIndex {
     retired: BTreeMap<Handle, &'static NamedKernel>,
 }
 
+#[repr(C)]
 pub struct KernelTable {
     cache: Box<[AtomicPtr<NamedKernel>]>,
     index: Mutex<KernelIndex>,
@@ -72,7 +99,15 @@ impl Default for KernelTable {
 impl KernelTable {
     #[inline]
     fn slot(&self, handle: Handle) -> &AtomicPtr<NamedKernel> {
-        &self.cache[(handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as usize]
+        &self.cache[(handle.wrapping_mul(HASH_FACTOR) >> (64 - CACHE_BITS)) as usize]
+    }
+
+    /// Nothing depends on the slot's value, so the processor need not wait for it.
+    #[inline(always)]
+    pub fn prefetch(&self, handle: Handle) {
+        let start = self.slot(handle).load(Relaxed).cast::<u8>();
+        let lines = (0..std::mem::offset_of!(KnownKernel, recorded_launches)).step_by(64);
+        lines.for_each(|offset| prefetch(start.wrapping_add(offset)));
     }
 
     #[inline]
@@ -96,9 +131,7 @@ impl KernelTable {
             self.slot(handle).store(std::ptr::from_ref(named).cast_mut(), Release);
             Some(named.1)
         })?;
-        // Sizes that keep growing are defined again only now and then.
-        let most = kernel.most_shared_bytes.load(Relaxed);
-        if shape.shared_bytes > most + most / 8 {
+        if !kernel.is_defined_for(shape) {
             kernel.most_shared_bytes.store(shape.shared_bytes, Relaxed);
             trace.define(&Definition::Kernel(with_shape(kernel.definition.clone(), shape)));
         }
@@ -129,6 +162,8 @@ impl KernelTable {
                 definition,
                 parameters: parameters.clone(),
                 most_shared_bytes: shape.shared_bytes.into(),
+                first_name: OnceLock::new(),
+                fingerprints: [const { AtomicU32::new(0) }; FINGERPRINTS],
                 launches: 0.into(),
                 recorded_launches: 0.into(),
                 older: self.newest(),
@@ -136,7 +171,9 @@ impl KernelTable {
             self.newest.store(kernel, Release);
             kernel
         });
-        let same = retired.get(&handle).copied().filter(|named| std::ptr::eq(named.1, kernel));
+        let first = kernel.first_name.get_or_init(|| NamedKernel(handle, kernel));
+        let mut earlier = [first].into_iter().chain(retired.get(&handle).copied());
+        let same = earlier.find(|named| named.0 == handle && std::ptr::eq(named.1, kernel));
         let named = same.unwrap_or_else(|| Box::leak(Box::new(NamedKernel(handle, kernel))));
         by_handle.insert(handle, named);
         Some(named)

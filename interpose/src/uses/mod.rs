@@ -8,16 +8,17 @@ mod kernels;
 mod tables;
 
 use crate::abi::{Handle, SUCCESS, Status};
-use crate::arguments::KernelLaunch;
+use crate::arguments::{ArgList, KernelLaunch};
 use crate::session::Session;
 use crate::settings;
 use crate::trace::LiveTrace;
 use gpumemtrace_capture::{Definition, Op, Space, StackId};
 use graphs::GraphUses;
-use kernels::KernelTable;
+use kernels::{KernelTable, KnownKernel};
+use std::fmt::Debug;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 /// A period is this share of the launches so far, within the bounds below.
 const PERIOD_DIVISOR: u64 = 16;
@@ -28,6 +29,7 @@ const MOST_USES_IN_PERIOD: u64 = 1 << 17;
 /// No allocator puts two blocks within this many bytes.
 const GRAIN: u64 = 256;
 const RECENT_BITS: u32 = 14;
+const HASH_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 /// Device memory is known in regions of 32 MiB, of which these many bits tell apart 2 TiB.
 const REGION_SHIFT: u32 = 25;
 const REGION_WORDS: usize = 1 << 10;
@@ -41,30 +43,37 @@ enum UseMode {
     Off,
 }
 
+/// What each launch reads comes first, in two lines of the cache.
+#[repr(C, align(128))]
 pub struct UseWatcher {
-    session: &'static Session,
-    trace: &'static LiveTrace,
     mode: UseMode,
-    kernels: KernelTable,
-    graphs: GraphUses,
-    /// Together they rule out nearly every argument that is no device pointer.
+    /// With `regions`, they rule out nearly every argument that is no device pointer.
     bounds: [AtomicU64; 2],
-    regions: Box<[AtomicU64]>,
+    regions: Box<[AtomicU64; REGION_WORDS]>,
     /// Addresses that this period has recorded, each mixed with the period's number.
-    recent: Box<[AtomicU64]>,
+    recent: Box<[AtomicU32; 1 << RECENT_BITS]>,
     period: AtomicU64,
     /// Those that pointed into device memory. Threads may lose a few of each other's.
     launches: AtomicU64,
     period_end: AtomicU64,
+    kernels: KernelTable,
+    graphs: GraphUses,
+    session: &'static Session,
+    trace: &'static LiveTrace,
     uses_in_period: AtomicU64,
     is_blind: AtomicBool,
     said_driver_is_old: AtomicBool,
 }
 
+/// Made on the heap, since the program's thread may have a small stack.
+fn zeroes<T: Default + Debug, const COUNT: usize>() -> Box<[T; COUNT]> {
+    let all = Vec::from_iter(std::iter::repeat_with(T::default).take(COUNT));
+    all.try_into().expect("it has that length")
+}
+
 pub fn start(session: &'static Session) {
     let modes = [("sampled", UseMode::Sampled), ("all", UseMode::All), ("off", UseMode::Off)];
     let mode = settings::choice("GPUMEMTRACE_USES", &modes);
-    let zeroes = |count| (0..count).map(|_| AtomicU64::new(0)).collect();
     let watcher = session.trace.map(|trace| UseWatcher {
         session,
         trace,
@@ -72,8 +81,8 @@ pub fn start(session: &'static Session) {
         kernels: KernelTable::default(),
         graphs: GraphUses::default(),
         bounds: [u64::MAX.into(), 0.into()],
-        regions: zeroes(REGION_WORDS),
-        recent: zeroes(1 << RECENT_BITS),
+        regions: zeroes(),
+        recent: zeroes(),
         period: 1.into(),
         launches: 0.into(),
         period_end: 1.into(),
@@ -127,69 +136,115 @@ impl UseWatcher {
         (&self.regions[(region / 64) as usize % REGION_WORDS], 1 << (region % 64))
     }
 
-    /// A test for whether a word could point into device memory.
-    #[inline]
-    fn pointer_test(&self) -> impl Fn(u64) -> bool {
-        let known = self.bounds[0].load(Relaxed)..self.bounds[1].load(Relaxed);
-        move |word| {
-            known.contains(&word) && {
-                let (bits, bit) = self.region_bit(word >> REGION_SHIFT);
-                bits.load(Relaxed) & bit != 0
-            }
-        }
+    #[inline(always)]
+    fn is_in_known_region(&self, word: u64) -> bool {
+        let (bits, bit) = self.region_bit(word >> REGION_SHIFT);
+        bits.load(Relaxed) & bit != 0
     }
 
-    /// Whether [`Self::launched`] would have nothing to ask about this kernel.
-    #[inline]
-    pub fn knows(&self, kernel: Handle) -> bool {
-        self.kernels.cached(kernel).is_some()
+    /// The lowest address that the program has been given, and how far the others reach from it.
+    #[inline(always)]
+    fn known_span(&self) -> (u64, u64) {
+        let lowest = self.bounds[0].load(Relaxed);
+        (lowest, self.bounds[1].load(Relaxed).saturating_sub(lowest))
+    }
+
+    /// A test for whether a word could point into device memory.
+    #[inline(always)]
+    fn pointer_test(&self) -> impl Fn(u64) -> bool {
+        let (lowest, span) = self.known_span();
+        move |word| word.wrapping_sub(lowest) < span && self.is_in_known_region(word)
+    }
+
+    /// Starts to fetch what [`Self::launched`] needs, which then arrives while the driver works.
+    #[inline(always)]
+    pub fn expect(&self, kernel: Handle) {
+        self.kernels.prefetch(kernel);
     }
 
     /// A launch that succeeded. `stack` is asked for only if the kernel is new.
-    #[inline]
+    #[inline(always)]
     pub fn launched(
         &self,
         launch: KernelLaunch,
         is_captured: bool,
         stack: impl FnOnce() -> StackId,
     ) {
-        let kernel = self.kernels.find(launch.kernel(), launch.shape, stack, self.trace);
-        if let Some(kernel) = kernel.filter(|_| !is_captured) {
-            kernel.count(1);
-        }
-        let (is_pointer, mut pointers) = (self.pointer_test(), 0);
-        match kernel.and_then(|kernel| kernel.parameters()) {
-            _ if self.mode == UseMode::Off => pointers = 1,
-            Some(parameters) => {
-                let mut captured = Vec::new();
-                let visit = |word| match is_pointer(word) {
-                    true if is_captured => captured.push(word),
-                    true => {
-                        pointers += 1;
-                        self.note_use(word);
-                    }
-                    false => {}
-                };
-                // SAFETY: the table has them under this kernel's handle, and forgets it when it is unloaded.
-                unsafe { launch.for_each_word(parameters, visit) };
-                if is_captured {
-                    self.graphs.capture(captured, kernel);
-                }
+        match self.kernels.cached(launch.kernel()) {
+            Some(kernel) if !is_captured && kernel.is_defined_for(launch.shape) => {
+                self.ran(kernel, launch)
             }
-            None => {
-                if kernel.is_some() && !self.said_driver_is_old.swap(true, Relaxed) {
-                    let text = "which memory kernels use cannot be seen with a driver from before CUDA 12.4";
-                    self.trace.define(&Definition::Notice(text.to_owned()));
-                }
+            _ => self.launched_anew(launch, is_captured, stack),
+        }
+    }
+
+    #[cold]
+    fn launched_anew(
+        &self,
+        launch: KernelLaunch,
+        is_captured: bool,
+        stack: impl FnOnce() -> StackId,
+    ) {
+        match self.kernels.find(launch.kernel(), launch.shape, stack, self.trace) {
+            Some(kernel) if !is_captured => self.ran(kernel, launch),
+            _ if self.mode == UseMode::Off => self.advance(1),
+            Some(kernel @ KnownKernel { parameters: Some(parameters), .. }) => {
+                // SAFETY: the table has them under this kernel's handle, and forgets it when it is unloaded.
+                let words = unsafe { launch.arguments(parameters) }.flat_map(ArgList::iter);
+                let is_pointer = self.pointer_test();
+                self.graphs.capture(words.filter(|&word| is_pointer(word)).collect(), Some(kernel));
+            }
+            _ => {
                 if is_captured {
                     self.graphs.edit();
                 }
-                return self.launched_unseen();
+                self.launched_unseen();
             }
         }
-        if pointers > 0 {
-            self.advance(1);
+    }
+
+    /// A launch outside any capture. `kernel` must be what the table has for it.
+    #[inline(always)]
+    fn ran(&self, kernel: &KnownKernel, launch: KernelLaunch) {
+        kernel.count(1);
+        let parameters = match kernel.parameters() {
+            _ if self.mode == UseMode::Off => return self.advance(1),
+            Some(parameters) => parameters,
+            None => return self.ran_on_old_driver(),
+        };
+        // SAFETY: the table has them under this kernel's handle, and forgets it when it is unloaded.
+        let arguments = || unsafe { launch.arguments(parameters) };
+        let (is_pointer, mut fingerprint) = (self.pointer_test(), 0u64);
+        for words in arguments() {
+            for pointer in words.iter().filter(|&word| is_pointer(word)) {
+                fingerprint = (fingerprint.rotate_left(29) ^ pointer).wrapping_mul(HASH_FACTOR);
+            }
         }
+        if fingerprint == 0 {
+            return;
+        }
+        // Steps repeat, and asking about each pointer would wait for memory.
+        if self.mode == UseMode::All || kernel.is_news(fingerprint, self.period.load(Relaxed)) {
+            self.note_pointers(arguments());
+        }
+        self.advance(1);
+    }
+
+    #[cold]
+    fn note_pointers(&self, arguments: impl Iterator<Item = ArgList<u64>>) {
+        let is_pointer = self.pointer_test();
+        let pointers = arguments.flat_map(ArgList::iter).filter(|&word| is_pointer(word));
+        pointers.for_each(|address| self.note_use(address));
+    }
+
+    #[cold]
+    fn ran_on_old_driver(&self) {
+        if !self.said_driver_is_old.swap(true, Relaxed) {
+            let text =
+                "which memory kernels use cannot be seen with a driver from before CUDA 12.4";
+            self.trace.define(&Definition::Notice(text.to_owned()));
+        }
+        self.launched_unseen();
     }
 
     /// A launch whose arguments cannot be read.
@@ -211,7 +266,6 @@ impl UseWatcher {
         self.trace.note(0, Op::Reachable { space, address, size });
     }
 
-    #[inline]
     fn note_use(&self, address: u64) {
         if self.mode == UseMode::All || (self.is_new(address / GRAIN) && self.has_budget()) {
             self.trace.note(0, Op::Use { address });
@@ -219,11 +273,10 @@ impl UseWatcher {
     }
 
     /// Whether this period meets the key for the first time. A collision only repeats an event.
-    #[inline]
     fn is_new(&self, key: u64) -> bool {
-        let hash = key.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let (slot, tag) =
-            (&self.recent[(hash >> (64 - RECENT_BITS)) as usize], hash ^ self.period.load(Relaxed));
+        let hash = key.wrapping_mul(HASH_FACTOR);
+        let slot = &self.recent[(hash >> (64 - RECENT_BITS)) as usize];
+        let tag = ((hash >> 16) ^ self.period.load(Relaxed)) as u32;
         let is_new = slot.load(Relaxed) != tag;
         if is_new {
             slot.store(tag, Relaxed);

@@ -84,6 +84,11 @@ impl Summariser {
         backlog.chunks.push_back(chunk);
     }
 
+    /// Whether so many events wait that the writer will soon have to stop for them.
+    pub fn is_falling_behind(&self) -> bool {
+        self.lag().0 >= LEAST_INTERVAL / 4
+    }
+
     /// The events that wait, and their size in the file.
     pub(super) fn lag(&self) -> (u64, u64) {
         let backlog = lock(&self.0.0);
