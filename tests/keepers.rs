@@ -183,3 +183,13 @@ fn garbage_that_a_look_saw_is_the_cause_however_often_it_was_collected() {
     assert_eq!(report["leaks"][0]["kind"], "late_freed");
     assert_eq!(report["ooms"][0]["culprits"][0]["keepers"][0]["how"][0]["kind"], "cycle");
 }
+
+#[test]
+fn where_no_use_is_seen_the_release_of_a_leftover_is_priced() {
+    let run = record_any(&mut case("fails_beside_a_checkpoint"));
+    let remedies = run.report()["ooms"][0]["remedies"].take();
+    let release = remedies.as_array().unwrap().iter().find(|it| it["action"] == "release");
+    let release = release.unwrap_or_else(|| panic!("{}", run.report_text()));
+    assert_eq!(release["saves_bytes"], 600 << 20);
+    assert!(release["text"].as_str().unwrap().starts_with("If `checkpoint` has done"), "{release}");
+}

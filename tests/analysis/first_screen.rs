@@ -148,3 +148,44 @@ fn the_fixes_are_on_the_first_screen() {
         assert_on_first_screen(&text(name), "Try: ");
     }
 }
+
+#[test]
+fn a_trainers_failure_names_modules_and_its_own_option_and_no_leak() {
+    let trace = fixture("traces/fine_tuning.gmt");
+    let printed = succeed(gpumemtrace().arg("report").arg(&trace));
+    let screen = Vec::from_iter(printed.lines().take(23)).join("\n");
+    assert!(screen.contains("model.layers.*.mlp (16 x LlamaMLP)"), "{screen}");
+    assert!(screen.contains("use_liger_kernel=True"), "{screen}");
+    // The loader's pinned memory grew a few times, as PyTorch's cache of it filled.
+    assert!(alarms(&report(&trace)).is_empty(), "{printed}");
+    let readme = std::fs::read_to_string(crate::common::repository().join("README.md")).unwrap();
+    assert!(readme.contains(&screen), "the README does not show this:\n{screen}");
+}
+
+#[test]
+fn a_kept_checkpoint_is_stale_and_its_release_comes_first() {
+    let report = report(&fixture("traces/kept_checkpoint.gmt"));
+    let (failure, remedy) = (fatal(&report), &fatal(&report)["remedies"][0]);
+    assert_eq!(failure["cause"], "stale");
+    assert_eq!((&remedy["action"], &remedy["fits"]), (&"release".into(), &true.into()));
+    assert_eq!(gibibytes(&remedy["saves_bytes"]), 1.5);
+}
+
+/// The figures are those that tests/gpu/programs/counted_training.py counted in the same runs.
+#[test]
+fn the_models_state_is_what_the_program_counted() {
+    for (name, counted) in [
+        ("cnn", [102_441_032, 102_228_128, 102_228_128]),
+        ("lora", [152_332_544, 18_087_936, 36_176_208]),
+        ("fsdp2", [33_561_344, 33_561_088, 67_122_176]),
+        ("compiled", [25_219_072, 25_219_072, 50_438_240u64]),
+    ] {
+        let report = report(&fixture(&format!("anatomy/{name}.gmt")));
+        let categories = &report["processes"][0]["peak"]["anatomy"]["categories"];
+        for (category, bytes) in ["weights", "gradients", "optimizer"].into_iter().zip(counted) {
+            let found = categories[category].as_u64().unwrap();
+            assert!(found.abs_diff(bytes) <= bytes / 100, "{name}: {found} of {category}");
+        }
+        assert_eq!(report["stale"], serde_json::json!([]), "{name}");
+    }
+}

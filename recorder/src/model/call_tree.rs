@@ -1,7 +1,7 @@
 //! Memory by call path, from the outermost call down or from the allocating line up.
 
 use super::site::by_stack;
-use super::{Grouping, Model, Sites};
+use super::{Grouping, Model, ModulePath, Sites};
 use crate::symbols::{Frame, FrameKind, Role, fold_to_package};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
@@ -63,9 +63,13 @@ impl Model {
     /// A tree of PyTorch's modules, with repeated layers folded, whose leaves are operators.
     pub fn module_tree<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> CallTree {
         CallTree::of(blocks, |key| {
-            let modules = self.modules_of(key.0).iter().map(|module| match &module.path {
-                path if path.name == path.class => path.name.clone(),
-                path => format!("{} ({})", path.name, path.class),
+            // A box is narrow, and lies under its parent's.
+            let mut parent = "";
+            let modules = self.modules_of(key.0).iter().map(|module| {
+                let ModulePath { name, class, .. } = &module.path;
+                let own = name.strip_prefix(std::mem::replace(&mut parent, name));
+                let name = own.and_then(|rest| rest.strip_prefix('.')).unwrap_or(name);
+                if name == class { name.to_owned() } else { format!("{name} ({class})") }
             });
             let mut labels: Vec<String> = modules.collect();
             if labels.is_empty() {

@@ -67,6 +67,7 @@ fn of_python(file: &str) -> Role {
         || file == "<frozen runpy>"
         || file == "<gpumemtrace>"
         || file.ends_with("/gpumemtrace_cupy.py")
+        || file.ends_with("/gpumemtrace/_pytest_session.py")
         || standard.is_some_and(|module| starts_with_any(module, PYTHON_START_UP))
     {
         Role::Plumbing

@@ -18,8 +18,10 @@ pub fn row(model: &Model, kernel: &Kernel) -> String {
     let occupancy = kernel
         .occupancy()
         .map(|(share, limit)| format!("{:>3.0}% {}", share * 100.0, limit.label()));
+    // PyTorch's kernels differ only in their template arguments.
+    let operator = model.operator(it.stack).map(|operator| format!(" for {}", operator.name));
     format!(
-        "{:>10} {:>5} {:>7} {:>7} {:>7} {:>6}  {:<18}  {} at {}",
+        "{:>10} {:>5} {:>7} {:>7} {:>7} {:>6}  {:<18}  {}{} at {}",
         count(kernel.launches),
         it.registers,
         it.static_shared_bytes,
@@ -28,6 +30,7 @@ pub fn row(model: &Model, kernel: &Kernel) -> String {
         it.local_bytes,
         occupancy.unwrap_or_default(),
         String::from_iter(kernel.name.chars().take(LONGEST_NAME)),
+        operator.unwrap_or_default(),
         model.sites().origin(it.stack, true).brief(),
     )
 }

@@ -3,12 +3,15 @@
 use super::floors::{Floors, SiteHistory, as_site};
 use super::trend::Trend;
 use super::{Excuse, Leak, LeakKind};
+use crate::frameworks;
 use crate::model::Sites;
 use crate::model::steps::{StepClock, Stretch};
 use gpumemtrace_capture::index::holdings::{Holder, Resource, Trough};
+use std::sync::Arc;
 
-/// Libraries load their modules, and the kernels in those, as the first steps need them.
-const FEWEST_RISES_OF_OBJECTS: usize = 7;
+/// Libraries load their modules, and the kernels in those, as the first steps need them. A
+/// framework's cache of pinned memory, whose blocks are not seen, fills in the same way.
+const FEWEST_RISES_ON_DEMAND: usize = 7;
 
 pub(super) struct Suspect<'a> {
     pub history: &'a SiteHistory<'a>,
@@ -34,7 +37,10 @@ impl<'a> Suspect<'a> {
         let steps = floors.steps(history.device());
         let trend = Trend::of(&history.levels, ceiling, steps)?;
         let is_objects = matches!(history.holders[0].key.resource, Resource::Objects(_));
-        if is_objects && (trend.is_regrown() || trend.rises() < FEWEST_RISES_OF_OBJECTS) {
+        let is_on_demand = is_objects || is_pinned_cache(history.holders[0], sites);
+        if (is_objects && trend.is_regrown())
+            || (is_on_demand && trend.rises() < FEWEST_RISES_ON_DEMAND)
+        {
             return None;
         }
         let (start, last) = (trend.start(), trend.last());
@@ -75,4 +81,11 @@ impl<'a> Suspect<'a> {
         let steps = self.trend.last().step - self.trend.first().step;
         (self.last.frees.saturating_sub(self.first.frees) as f64) < steps / 2.0
     }
+}
+
+fn is_pinned_cache(holder: &Holder, sites: &Sites) -> bool {
+    let has_pool =
+        |library: Arc<str>| frameworks::named(&library).is_some_and(|it| it.pool.is_some());
+    matches!(holder.key.resource, Resource::Memory(kind) if kind.is_pinned())
+        && sites.library(holder.key.stack).is_some_and(has_pool)
 }
