@@ -68,7 +68,7 @@ def test_it_lists_the_tests_and_enforces_their_markers(options):
     assert failed == {"test_over_limit", "test_leak", "test_bad_limit", "test_fails_by_itself"}, output
     assert "4 failed, 6 passed" in output and "'lots' is no size" in output
     assert "rose by 120 MiB; the limit is 100 MiB" in output and "It left 30.0 MiB" in output
-    peaks, left = output.split("= GPU memory =")[1].split("Left behind")
+    peaks, left = output.split("= GPU memory =")[1].split("short test summary")[0].split("Left behind")
     rows = re.findall(r"([\d.]+) MiB +([\d.]+) \w+  test_suite.py::test_(\w+)", peaks)
     assert rows[:3] == [("300", "0", "large"), ("120", "0", "over_limit"), ("100", "0", "under_limit")]
     assert re.findall(r"([\d.]+) MiB  test_suite.py::test_(\w+)", left) == [
@@ -76,7 +76,7 @@ def test_it_lists_the_tests_and_enforces_their_markers(options):
         ("30.0", "leak"),
         ("20.0", "leaves"),
     ]
-    assert left.count("kept by `test_suite.CACHE[*]`") == 3, left
+    assert left.count("kept by `test_suite.CACHE[*]`") == 3 and " via " not in left, left
 
 
 def test_it_does_nothing_unless_asked():

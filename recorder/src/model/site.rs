@@ -271,7 +271,13 @@ fn caller_of<'a>(line: &Frame, frames: &'a [Frame]) -> Option<&'a Frame> {
         frame.role == Role::User && frame.function.is_some() && frame.location() != line.location()
             || frame.role == Role::User && frame.line.is_none() && frame.function != line.function
     };
-    let mut own = above.iter().filter(is_other_line);
+    // Workers of `multiprocessing` and xdist start from a string, which nobody can look up.
+    let is_findable = |frame: &&Frame| {
+        frame.file.as_deref() != Some("<string>")
+            || frame.file == line.file
+            || line.kind == FrameKind::Native
+    };
+    let mut own = above.iter().filter(is_other_line).filter(is_findable);
     match line.kind {
         FrameKind::Native => {
             own.clone().find(|frame| frame.kind != FrameKind::Native).or(python).or(own.next())
