@@ -58,6 +58,20 @@ def on_a_full_card(job, case):
 
 
 @check(needs=["torch"])
+def frozen_teacher(job):
+    first = record(job, "frozen_teacher").report["ooms"][-1]["remedies"][0]
+    expect("the first remedy", (first["action"], first["fits"]), ("no_grad", True))
+    assert f"{SCRIPT.name}:{marked_line(SCRIPT, 'teacher')}" in first["text"], first
+
+
+@check(needs=["torch"])
+def large_inputs(job):
+    run = record(job, "large_inputs")
+    expect("inputs", run.report["ooms"][-1]["anatomy"]["categories"]["inputs"], 128 << 20)
+    assert "Not of this step" not in job.run([job.tools.gpumemtrace, "report", run.traces], label="screen").stdout
+
+
+@check(needs=["torch"])
 def native_leak(job):
     run = record(job, "native_leak")
     expect("leaks", [(leak["kind"], leak["library"]) for leak in alarms(run)], [("growing", "libleaky.so")])

@@ -118,6 +118,24 @@ def deep_sequential():
     model(torch.randn(8192, 1024, device="cuda"))  # site: sequential
 
 
+def frozen_teacher():
+    """The second step fails, beside the graph that the teacher left in the first."""
+    teacher, student = Network(layers=8).cuda(), Trainer(layers=1)
+    for _ in range(2):
+        batch = tokens(batch=64)
+        target = teacher(batch)  # site: teacher
+        student.step(target.argmax(-1))
+        cap(torch.cuda.memory_reserved() + 200 * MIB)
+
+
+def large_inputs():
+    cap(600 * MIB)
+    model = stack_of_layers(4)
+    for batch in torch.utils.data.DataLoader(torch.zeros(64, 1024, 1024), batch_size=32):
+        batch = batch.cuda()
+        model(batch).sum().backward()
+
+
 def long_batch():
     cap(GIB)
     trainer = Trainer()

@@ -146,6 +146,7 @@ pub(super) fn for_failure(
         Fix::ShortenGeneration(_) | Fix::CheckSize(_) | Fix::ReplayedSettings(_) => true,
         Fix::KeepSliceUnchanged(_) => true,
         Fix::RaiseCap { .. } => false,
+        Fix::ShrinkRequest(_) => priced.iter().all(|it| it.fits == Some(false)),
         _ => !matches!(evidence, Evidence::Peak { .. } | Evidence::Holes { .. }) || !one_fits,
     };
     let (before, after): (Vec<_>, Vec<_>) = by_cause.into_iter().partition(comes_first);

@@ -168,7 +168,16 @@ impl Model {
         let of_program = parts
             .iter()
             .filter(|it| !matches!(it.place, Place::Whole | Place::Library(_) | Place::Buffer(_)));
-        let tensors = of_program.flat_map(|part| &part.blocks).filter(|block| block.is_tensor());
+        // A step's batch is fetched before its forward pass begins.
+        let starts = &categories.lifetimes.step_starts;
+        let previous_start = starts.iter().rev().nth(1).copied().unwrap_or(0);
+        let is_batch = |block: &Block| {
+            !starts.is_empty()
+                && block.serial >= previous_start
+                && categories.of(block) == Category::Inputs
+        };
+        let blocks = of_program.flat_map(|part| &part.blocks);
+        let tensors = blocks.filter(|block| block.is_tensor() && !is_batch(block));
         let since = categories.lifetimes.forward_since.unwrap_or(position);
         let (old, new): (Vec<Block>, Vec<Block>) = tensors.partition(|block| block.serial < since);
         // An attempt that failed, or garbage, can be of this very step.

@@ -3,6 +3,7 @@
 use crate::model::Purpose;
 use crate::simulate::scenario::{INSTANT, NEVER, Scenario, TensorUse, UNRECORDED};
 use crate::total;
+use rustc_hash::FxHashSet;
 use std::ops::Range;
 
 /// Autograd keeps far more of what a model makes than an attention cache does.
@@ -19,22 +20,27 @@ pub(in crate::simulate) fn unconsumed(scenario: &Scenario) -> Vec<Range<usize>> 
     let is_forward = |index: &usize| scenario.purpose(&scenario.lives[*index]) == Purpose::Forward;
     let first_pass = scenario.passes.first().map_or(NEVER, |pass| pass.start);
     let mut calls: Vec<Range<usize>> = Vec::new();
+    let (mut called, mut is_first_call) = (FxHashSet::default(), false);
     for index in scenario.born_between(first_pass, NEVER).filter(is_forward) {
         let traits = |index: usize| scenario.lives[index].traits;
+        // A place's first call, if it failed, is finished with tensors from another place.
+        let is_borrowed = is_first_call && scenario.lives[index].serial == UNRECORDED;
         match calls.last_mut() {
             Some(call)
-                if (place(call.start) == place(index)
-                    || scenario.lives[index].serial == UNRECORDED)
+                if (place(call.start) == place(index) || is_borrowed)
                     && traits(call.start) != traits(index) =>
             {
                 call.end = index + 1;
             }
-            _ => calls.push(index..index + 1),
+            _ => {
+                is_first_call = called.insert(place(index));
+                calls.push(index..index + 1);
+            }
         }
     }
     let is_saved = |index: usize| scenario.lives[index].usage == TensorUse::Saved;
     let trained = calls.iter().filter(|&call| call.clone().filter(|&it| is_saved(it)).count() > 1);
-    let trained: rustc_hash::FxHashSet<u64> = trained.map(|call| place(call.start)).collect();
+    let trained: FxHashSet<u64> = trained.map(|call| place(call.start)).collect();
     calls.retain(|call| {
         let lives = &scenario.lives[call.clone()];
         let end = lives[lives.len() - 1].born;
