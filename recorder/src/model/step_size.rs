@@ -1,4 +1,4 @@
-//! How one step compares with those before it, by the sizes of what the same lines allocate.
+//! How one step compares with those before it, by what the same lines allocate.
 
 use super::{Model, Moment};
 use gpumemtrace_capture::{MemoryKind, Op, StackId};
@@ -22,16 +22,31 @@ pub struct StepSize {
     pub times_largest: f64,
     /// Over the run's first steps, if the steps have grown all along.
     pub times_first: Option<f64>,
-    /// The stacks whose blocks got larger by the most, against the usual step or the first ones.
+    /// The stacks whose blocks got larger by the most, or else more, against the usual step or the first ones.
     pub changes: Vec<SizeChange>,
 }
 
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct SizeChange {
     pub stack: StackId,
     /// The mean size of its blocks.
     pub before: u64,
     pub now: u64,
+    /// How many it made in the other step, and has made in this one.
+    pub blocks_before: u64,
+    pub blocks: u64,
+}
+
+impl SizeChange {
+    /// Whether its blocks got larger, and not only more.
+    pub fn is_in_size(&self) -> bool {
+        self.now as f64 >= self.before as f64 * NOTABLE_FACTOR
+    }
+
+    fn is_in_number(&self) -> bool {
+        self.blocks as f64 >= (self.blocks_before + 1) as f64 * NOTABLE_FACTOR
+    }
 }
 
 /// The bytes and the number of one step's requests, by stack, with one of the modules that ran it.
@@ -45,7 +60,9 @@ impl Requests {
         for (place, &(_, bytes, count)) in &self.0 {
             all += bytes;
             if let Some((_, their_bytes, their_count)) = other.0.get(place) {
-                (own, theirs) = (own + bytes, theirs + count * their_bytes / their_count);
+                // This step may be unfinished, and end with a refusal.
+                let matched = if count > their_count + 1.0 { *their_count } else { count };
+                (own, theirs) = (own + bytes, theirs + matched * their_bytes / their_count);
             }
         }
         (own > all / 2.0 && theirs > 0.0).then(|| own / theirs)
@@ -54,15 +71,21 @@ impl Requests {
     fn changes_since(&self, other: &Self) -> Vec<SizeChange> {
         let change = |(place, &(stack, bytes, count)): (&StackId, &(StackId, f64, f64))| {
             let (_, their_bytes, their_count) = other.0.get(place)?;
-            let (before, now) = (their_bytes / their_count, bytes / count);
-            (now >= before * NOTABLE_FACTOR).then_some(SizeChange {
+            Some(SizeChange {
                 stack,
-                before: before as u64,
-                now: now as u64,
+                before: (their_bytes / their_count) as u64,
+                now: (bytes / count) as u64,
+                blocks_before: *their_count as u64,
+                blocks: count as u64,
             })
         };
         let mut changes: Vec<_> = self.0.iter().filter_map(change).collect();
-        changes.sort_by_key(|it| (std::cmp::Reverse(it.now - it.before), it.stack));
+        changes.retain(|it| it.is_in_size() || it.is_in_number());
+        let growth = |it: &SizeChange| match it.is_in_size() {
+            true => it.now - it.before,
+            false => it.now.saturating_mul(it.blocks - it.blocks_before),
+        };
+        changes.sort_by_key(|it| (std::cmp::Reverse(growth(it)), it.stack));
         changes.truncate(MOST_CHANGES);
         changes
     }

@@ -127,6 +127,10 @@ impl Prognosis {
         self.need_bytes
     }
 
+    pub fn need_with_state_bytes(&self) -> Option<u64> {
+        self.whole.most.as_ref().filter(|_| self.whole.saw_forward).map(|most| most.peak().0)
+    }
+
     /// What the program's requests may take, at least.
     pub fn room_bytes(&self) -> Option<u64> {
         self.room.as_ref().map(|room| *room.start())

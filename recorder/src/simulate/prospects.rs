@@ -3,10 +3,12 @@
 use super::change::unconsumed;
 use super::prognosis::Prognosis;
 use super::scenario::layers::RepeatedLayer;
-use super::scenario::{Pass, TensorUse};
+use super::scenario::{Pass, Scenario, TensorUse};
+use crate::frameworks::torch_training::OperatorKind;
 use crate::model::Purpose;
 use crate::total;
 use gpumemtrace_capture::StackId;
+use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Prospects {
@@ -23,6 +25,24 @@ pub(crate) struct Prospects {
     pub is_surely_unconsumed: bool,
     /// A stack of the pass in which the most is in use, and whether a backward pass follows that.
     pub fullest_pass: Option<(StackId, bool)>,
+    /// How often that pass calls the model before its backward pass.
+    pub calls_per_backward: u64,
+}
+
+/// How often every module with weights ran in a pass. 1 if the trace does not tell modules apart.
+fn calls_in(scenario: &Scenario, pass: &Pass) -> u64 {
+    let (mut by_stack, mut by_module) = (FxHashMap::default(), FxHashMap::default());
+    for life in &scenario.lives[scenario.born_between(pass.start, pass.forward_end())] {
+        let traits = scenario.traits(life);
+        let module = traits.levels.last().map_or(0, |level| level.object);
+        if traits.operator == OperatorKind::Weighted && module != 0 && life.scales {
+            let made: &mut u64 = by_stack.entry(life.traits).or_default();
+            *made += 1;
+            let calls = by_module.entry(module).or_default();
+            *calls = (*made).max(*calls);
+        }
+    }
+    by_module.into_values().min().unwrap_or(1)
 }
 
 impl Prognosis {
@@ -36,7 +56,10 @@ impl Prognosis {
         };
         let gradients = scenario.passes.iter().map(gradients).max().unwrap_or(0);
         let state = total(scenario.having(TensorUse::OptimizerState).map(|it| it.size));
-        let fullest = scenario.pass_at(scenario.peak().1).or(scenario.passes.first()).map(|pass| {
+        let saw_backward = scenario.any_stack(|it| it.purpose == Purpose::Backward && it.key != 0);
+        let fullest = scenario.pass_at(scenario.peak().1).or(scenario.passes.first());
+        let trained = fullest.filter(|pass| saw_backward && pass.backward.is_some());
+        let fullest = fullest.map(|pass| {
             let lives = &scenario.lives[scenario.born_between(pass.start, pass.end)];
             let typical = lives.iter().find(|it| it.layer.is_some()).or(lives.first());
             (typical.map_or(StackId::NONE, |it| scenario.traits(it).stack), pass.backward.is_some())
@@ -51,10 +74,9 @@ impl Prognosis {
             has_two_moments: state / 3 > gradients / 2
                 && !scenario.any_stack(|it| it.has_lean_state),
             unconsumed: calls.last().map(|call| forward.traits(&forward.lives[call.start]).stack),
-            is_surely_unconsumed: scenario.failure.is_none()
-                || calls.len() > 1
-                || scenario.any_stack(|it| it.purpose == Purpose::Backward && it.key != 0),
+            is_surely_unconsumed: scenario.failure.is_none() || calls.len() > 1 || saw_backward,
             fullest_pass: fullest,
+            calls_per_backward: trained.map_or(1, |pass| calls_in(scenario, pass)),
         }
     }
 }

@@ -36,8 +36,14 @@ impl Pricing {
         let least = if self.sight.is_lower_bound() { "at least " } else { "" };
         let room = self.room_bytes.map(|room| format!(", and has room for {}", Bytes(room)));
         let needs_holes = self.has_failed && Some(self.need_bytes) <= self.room_bytes;
-        let holes = if needs_holes { " plus the holes between its blocks" } else { "" };
-        format!("It needs {least}{}{holes}{}", Bytes(self.need_bytes), room.unwrap_or_default())
+        let more = match self.need_with_state_bytes {
+            Some(bytes) if bytes / 5 > self.need_bytes / 4 => {
+                format!(" (about {} with every gradient and Adam's state)", Bytes(bytes))
+            }
+            _ if needs_holes => " plus the holes between its blocks".into(),
+            _ => String::new(),
+        };
+        format!("It needs {least}{}{more}{}", Bytes(self.need_bytes), room.unwrap_or_default())
     }
 
     /// The batch that a share of the recorded one is.
@@ -97,6 +103,7 @@ impl Fix {
             Self::Alter(Alteration::SmallerBatch { .. })
             | Self::ShrinkPass(_)
             | Self::ShortenGeneration(_) => "smaller_batch",
+            Self::Alter(Alteration::BackwardEachCall { .. }) => "earlier_backward",
             Self::Alter(Alteration::MixedPrecision) => "mixed_precision",
             Self::Alter(Alteration::Spread { .. }) => "spread",
             Self::Alter(Alteration::Shard { .. }) | Self::ShrinkState => "shard",
@@ -208,6 +215,7 @@ impl Remedy {
                     None => format!("{} the batch", fraction(share)),
                 }
             }
+            Fix::Alter(Alteration::BackwardEachCall { .. }) => "backward() after each call".into(),
             Fix::Alter(Alteration::MixedPrecision) => "mixed precision".into(),
             Fix::Alter(Alteration::LeanOptimizer) => "Adafactor".into(),
             Fix::Alter(Alteration::Spread { cards }) => {
@@ -265,6 +273,9 @@ impl Remedy {
                 let accumulate = format!(", and multiply {} by {times}", options.accumulation);
                 format!("{lower}{}.", if pricing.accumulates() { &accumulate } else { "" })
             }
+            Alteration::BackwardEachCall { calls } => format!(
+                "One backward pass waits for {calls} calls of the same layers. Call backward() after each, since gradients add up; if each feeds the next, cut the sequence into pieces and detach the state between them."
+            ),
             Alteration::MixedPrecision => {
                 let lead =
                     if pricing.knows_precision { "Use" } else { "If the model is in float32, use" };

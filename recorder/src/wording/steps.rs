@@ -2,6 +2,7 @@
 
 use crate::diagnosis::Excuse;
 use crate::model::{Model, StepSize};
+use crate::words::{count, counted};
 use gpumemtrace_capture::Bytes;
 
 impl StepSize {
@@ -22,8 +23,11 @@ impl StepSize {
         if let Some(change) = self.changes.first() {
             let place = super::anatomy::work_of(model, change.stack, true);
             let place = place.unwrap_or_else(|| model.sites().origin(change.stack, true).brief());
-            text +=
-                &format!(": {place} went from {} to {}", Bytes(change.before), Bytes(change.now));
+            let (before, now) = match change.is_in_size() {
+                true => (Bytes(change.before).to_string(), Bytes(change.now).to_string()),
+                false => (counted(change.blocks_before, "block"), count(change.blocks)),
+            };
+            text += &format!(": {place} went from {before} to {now}");
         }
         text + "."
     }

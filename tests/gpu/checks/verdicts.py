@@ -65,6 +65,13 @@ def frozen_teacher(job):
 
 
 @check(needs=["torch"])
+def summed_losses(job):
+    failure = record(job, "summed_losses").report["ooms"][-1]
+    expect("the first remedy", failure["remedies"][0]["action"], "earlier_backward")
+    assert failure["step"]["times_usual"] > 10, failure["step"]
+
+
+@check(needs=["torch"])
 def large_inputs(job):
     run = record(job, "large_inputs")
     expect("inputs", run.report["ooms"][-1]["anatomy"]["categories"]["inputs"], 128 << 20)

@@ -128,6 +128,13 @@ def frozen_teacher():
         cap(torch.cuda.memory_reserved() + 200 * MIB)
 
 
+def summed_losses():
+    cap(GIB)
+    model = stack_of_layers(4)
+    for batches in (8, 8, 8, 8, 400):
+        sum(model(torch.randn(256, 1024, device="cuda")).mean() for _ in range(batches)).backward()
+
+
 def large_inputs():
     cap(600 * MIB)
     model = stack_of_layers(4)

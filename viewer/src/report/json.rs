@@ -208,9 +208,10 @@ fn step(model: &Model, position: u64) -> Option<Value> {
     if index.is_none() && size.is_none() {
         return None;
     }
-    let changes = size.into_iter().flat_map(|size| &size.changes).map(
-        |it| json!({ "before_bytes": it.before, "bytes": it.now, "stack": stack(model, it.stack) }),
-    );
+    let changes = size.into_iter().flat_map(|size| &size.changes).map(|it| {
+        json!({ "before_bytes": it.before, "bytes": it.now, "before_blocks": it.blocks_before,
+            "blocks": it.blocks, "stack": stack(model, it.stack) })
+    });
     Some(json!({
         "number": index.map(|index| index + 1),
         "times_usual": size.map(|it| it.times_usual),

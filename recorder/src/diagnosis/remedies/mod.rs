@@ -40,6 +40,8 @@ pub struct Pricing {
     pub sight: Sight,
     /// The most in use, had the run gone on unchanged.
     pub need_bytes: u64,
+    /// The same with every gradient and Adam's state, if a first step had only those left to show.
+    pub need_with_state_bytes: Option<u64>,
     /// What the program's requests may take, at least.
     pub room_bytes: Option<u64>,
     pub unchanged: Projection,

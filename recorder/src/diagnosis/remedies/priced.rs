@@ -2,10 +2,10 @@
 
 use super::{Fix, Pricing, Remedy, Replayed};
 use crate::model::looks::TensorRole;
-use crate::model::{Failure, Model};
+use crate::model::{Category, Failure, Model, Purpose};
 use crate::simulate::{Alteration, Price, Prognosis, Sight};
 use gpumemtrace_capture::ledger::Block;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cmp::Reverse;
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ use std::sync::Arc;
 const WORTHWHILE_DIVISOR: u64 = 40;
 /// Where the batch is not known, it is taken to be at least this.
 const LARGEST_DIVISOR: u64 = 8;
+/// Fewer calls of a model than this for one loss are a pair or a triplet, which cannot be parted.
+const FEWEST_CALLS: u64 = 4;
 const RANKS: [u32; 3] = [2, 4, 8];
 /// The tensors that are asked for their shapes.
 const MOST_SAMPLED: usize = 4096;
@@ -55,6 +57,7 @@ impl<'a> Pricer<'a> {
         let pricing = Arc::new(Pricing {
             sight: prognosis.sight(),
             need_bytes: prognosis.need_bytes(),
+            need_with_state_bytes: prognosis.need_with_state_bytes(),
             room_bytes: prognosis.room_bytes(),
             unchanged: prognosis.projection(),
             batch,
@@ -104,6 +107,7 @@ impl<'a> Pricer<'a> {
         let can_expand =
             self.pricing.has_failed && self.prognosis.could_expand_segments(self.model);
         let cards = if world > 1 { 1 } else { 1 + idle_cards(self.model) };
+        let calls = it.calls_per_backward;
         vec![
             only_if(it.unconsumed.is_some(), Alteration::NoGrad),
             only_if(can_expand && it.has_passes, Alteration::ExpandableSegments),
@@ -111,6 +115,7 @@ impl<'a> Pricer<'a> {
             only_if(it.has_passes, Alteration::ChunkedLoss),
             only_if(it.trains && it.layer.is_some(), Alteration::Checkpointing),
             shares.into_iter().map(|share| Alteration::SmallerBatch { share }).collect(),
+            only_if(calls >= FEWEST_CALLS, Alteration::BackwardEachCall { calls }),
             only_if(it.has_passes && !it.is_mixed_or_half, Alteration::MixedPrecision),
             only_if(it.has_two_moments, Alteration::LeanOptimizer),
             only_if(cards > 1, Alteration::Spread { cards }),
@@ -122,13 +127,18 @@ impl<'a> Pricer<'a> {
     fn mildest(&self, given: &[Candidate], ladder: &[Alteration]) -> Option<(Candidate, Remedy)> {
         let with =
             |alteration: &Alteration| self.remedy(&[given, &[alteration.clone().into()]].concat());
-        let first = |is_enough: fn(&Remedy) -> bool| {
-            ladder.get(ladder.partition_point(|alteration| !is_enough(&with(alteration))))
+        let first = |is_enough: &dyn Fn(&Alteration) -> bool| {
+            ladder.get(ladder.partition_point(|alteration| !is_enough(alteration)))
         };
+        // Against a lower bound, a batch that is only a little smaller would just fail a little later.
+        let is_timid =
+            |it: &Alteration| matches!(it, Alteration::SmallerBatch { share } if *share > 0.5);
         let chosen = match ladder {
-            [_, _, ..] if self.pricing.has_failed => first(|it| standing(it) == Standing::Fits)
-                .or_else(|| first(|it| it.fits != Some(false)))
-                .or(ladder.last()),
+            [_, _, ..] if self.pricing.has_failed => {
+                first(&|it| standing(&with(it)) == Standing::Fits)
+                    .or_else(|| first(&|it| !is_timid(it) && with(it).fits != Some(false)))
+                    .or(ladder.last())
+            }
             _ => ladder.first(),
         }?;
         Some((chosen.clone().into(), with(chosen)))
@@ -229,10 +239,11 @@ fn idle_cards(model: &Model) -> u32 {
 
 /// The batch, and whether the weights are in half precision, where a look at the tensors tells.
 ///
-/// The batch is the first dimension of most activations, if no other is common: it is not first in
-/// every model.
+/// The batch is the first dimension of most activations, or else that of the inputs if enough
+/// activations share it: it is not first in every model.
 fn seen_by_looks(model: &Model, blocks: &[&Block]) -> (Option<u64>, Option<bool>) {
     let (mut leading, mut activations) = (FxHashMap::<u64, u64>::default(), 0);
+    let (mut of_inputs, mut of_results) = (FxHashSet::<u64>::default(), Vec::new());
     let (mut half, mut full) = (0u64, 0u64);
     let sampled = blocks.iter().step_by(blocks.len().div_ceil(MOST_SAMPLED).max(1));
     for (block, fact) in sampled.filter_map(|block| Some((block, model.looks().tensor(block)?))) {
@@ -241,18 +252,26 @@ fn seen_by_looks(model: &Model, blocks: &[&Block]) -> (Option<u64>, Option<bool>
                 let sum = if fact.dtype == "float32" { &mut full } else { &mut half };
                 *sum = sum.saturating_add(block.size);
             }
-            (None | Some(TensorRole::SavedForBackward), &[first, _, _, ..])
-                if model.sites().purpose(block.stack) == crate::model::Purpose::Forward =>
-            {
-                *leading.entry(first).or_default() += 1;
-                activations += 1;
+            (None | Some(TensorRole::SavedForBackward), &[first, _, ref rest @ ..]) => {
+                if model.sites().purpose(block.stack) == Purpose::Forward {
+                    of_results.push(first);
+                    if !rest.is_empty() {
+                        *leading.entry(first).or_default() += 1;
+                        activations += 1;
+                    }
+                } else if model.category_of_stack(block.stack, true) == Category::Inputs {
+                    of_inputs.insert(first);
+                }
             }
             _ => {}
         }
     }
     let batch = leading.into_iter().find(|&(_, count)| count * 3 > activations * 2 && count > 1);
+    let is_shared =
+        |first: &u64| of_results.iter().filter(|&it| it == first).count() * 3 >= of_results.len();
+    let by_inputs = || of_inputs.iter().copied().find(|it| of_inputs.len() == 1 && is_shared(it));
     (
-        batch.map(|it| it.0).filter(|&it| (1..=1 << 16).contains(&it)),
+        batch.map(|it| it.0).or_else(by_inputs).filter(|&it| (1..=1 << 16).contains(&it)),
         (half > 0 || full > 0).then_some(half > full),
     )
 }

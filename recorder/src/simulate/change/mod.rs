@@ -29,6 +29,10 @@ pub enum Alteration {
         /// Of the recorded batch.
         share: f64,
     },
+    /// A backward pass after each of the model's calls, where one pass waits for them all.
+    BackwardEachCall {
+        calls: u64,
+    },
     MixedPrecision,
     LeanOptimizer,
     /// The layers are divided among this many cards of one process.
@@ -47,7 +51,7 @@ impl Alteration {
             Self::ChunkedLoss | Self::NoGrad => 0,
             Self::MixedPrecision => 1,
             Self::Checkpointing => 2,
-            Self::SmallerBatch { .. } => 4,
+            Self::SmallerBatch { .. } | Self::BackwardEachCall { .. } => 4,
             _ => 3,
         }
     }
@@ -71,6 +75,9 @@ impl Alteration {
             Self::SmallerBatch { share } => {
                 scenario.lives.iter_mut().filter(|it| it.scales).for_each(|it| it.scale(share));
                 accumulate(scenario);
+            }
+            Self::BackwardEachCall { calls } => {
+                Self::SmallerBatch { share: 1.0 / calls as f64 }.apply(scenario)
             }
             Self::MixedPrecision => precision::apply(scenario),
             Self::LeanOptimizer => state::lean_optimizer(scenario),

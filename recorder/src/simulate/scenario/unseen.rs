@@ -44,11 +44,14 @@ pub(in crate::simulate) struct Completion {
     /// Those two without a backward pass, where it is only a guess that one follows.
     pub forward_only: Option<(Scenario, Option<Scenario>)>,
     pub sight: Sight,
+    /// A whole forward pass was recorded.
+    pub saw_forward: bool,
 }
 
 impl Completion {
     pub fn of(mut scenario: Scenario) -> Self {
-        let only = |least, sight| Self { least, most: None, forward_only: None, sight };
+        let only =
+            |least, sight| Self { least, most: None, forward_only: None, sight, saw_forward: true };
         let Some(failure) = scenario.failure else { return only(scenario, Sight::Whole) };
         let (Some(pass), Some(request)) = (scenario.passes.last().cloned(), scenario.lives.last())
         else {
@@ -76,6 +79,7 @@ impl Completion {
                 most: Some(most),
                 forward_only: None,
                 sight: Sight::FirstStep { layers: None },
+                saw_forward: true,
             };
         }
         let has_whole_forward = pass.backward.is_some()
@@ -101,7 +105,13 @@ impl Completion {
                 most.add_optimizer(pass.start);
             }
         }
-        Self { least: scenario, most, forward_only, sight: Sight::FirstStep { layers } }
+        Self {
+            least: scenario,
+            most,
+            forward_only,
+            sight: Sight::FirstStep { layers },
+            saw_forward: has_whole_forward,
+        }
     }
 }
 
