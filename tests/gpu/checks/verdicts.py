@@ -72,6 +72,12 @@ def summed_losses(job):
 
 
 @check(needs=["torch"])
+def large_embedding(job):
+    text = job.run([job.tools.gpumemtrace, "report", record(job, "large_embedding").traces], label="screen").stdout
+    assert "Largest weights: `model.embed.weight`" in text, text
+
+
+@check(needs=["torch"])
 def large_inputs(job):
     run = record(job, "large_inputs")
     expect("inputs", run.report["ooms"][-1]["anatomy"]["categories"]["inputs"], 128 << 20)

@@ -135,6 +135,15 @@ def summed_losses():
         sum(model(torch.randn(256, 1024, device="cuda")).mean() for _ in range(batches)).backward()
 
 
+def large_embedding():
+    cap(GIB)
+    model = Network()
+    model.embed = nn.Embedding(300_000, 256)
+    optimizer = torch.optim.Adam(model.cuda().parameters())
+    model(tokens(batch=1)).sum().backward()
+    optimizer.step()
+
+
 def large_inputs():
     cap(600 * MIB)
     model = stack_of_layers(4)

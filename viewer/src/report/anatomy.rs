@@ -16,6 +16,8 @@ const ROW_DIVISOR: u64 = 50;
 const NOTABLE_DIVISOR: u64 = 12;
 /// The same for the keeper of the attention cache, which is seldom a mistake.
 const CACHE_DIVISOR: u64 = 4;
+/// A weight, with its like in other layers, is named if it is one part in this many of them all.
+const WEIGHT_DIVISOR: u64 = 4;
 
 /// Whether it says more than the sites do.
 pub fn is_telling(anatomy: &Anatomy) -> bool {
@@ -90,6 +92,13 @@ pub fn table(
     let width = lines.iter().map(|line| line.1.len()).max().unwrap_or(0);
     for (bytes, category, text) in lines {
         page.paragraph(Tone::Plain, &format!("  {:>9}  {category:<width$}  ", Bytes(bytes)), text);
+    }
+    let least = anatomy.categories.get(&Category::Weights).map_or(0, |it| it / WEIGHT_DIVISOR);
+    let weights = anatomy.weights.iter().filter(|it| it.1 >= least && !it.0.is_empty());
+    let weights: Vec<_> =
+        weights.take(2).map(|(path, bytes)| format!("`{path}` {}", Bytes(*bytes))).collect();
+    if !weights.is_empty() {
+        page.paragraph(Tone::Plain, "  Largest weights: ", weights.join(", ") + ".");
     }
     let leftovers =
         anatomy.leftovers.iter().filter(|it| it.bytes >= anatomy.bytes() / NOTABLE_DIVISOR);

@@ -40,6 +40,8 @@ pub struct Anatomy {
     pub leftovers: Vec<Keeper>,
     /// What keeps most of the attention cache.
     pub cache_keeper: Option<Keeper>,
+    /// The weights by their paths, if the model's state is most of the memory.
+    pub weights: Vec<(String, u64)>,
 }
 
 /// The blocks of one category from one place. A place's activations and temporaries count as one.
@@ -145,8 +147,14 @@ impl Model {
             let spare = unsplit(category, block);
             [(category, block.size - spare), (Category::Other, spare)]
         };
-        let cache: Vec<Block> =
-            sorted.iter().filter(|it| it.0 == Category::AttentionCache).map(|it| *it.1).collect();
+        let having = |category| sorted.iter().filter(move |it| it.0 == category).map(|it| *it.1);
+        let cache = Vec::from_iter(having(Category::AttentionCache));
+        let path =
+            |block: Block| self.looks().tensor(&block).map(|it| (it.keeper.to_owned(), block.size));
+        let (state, rest): (Vec<&Portion>, Vec<_>) =
+            parts.iter().partition(|it| it.place == Place::Whole);
+        let bytes = |parts: Vec<&Portion>| crate::total(parts.iter().map(|it| it.bytes));
+        let is_mostly_state = bytes(state) > bytes(rest);
         let empty = Category::ALL.map(|category| (category, 0));
         Anatomy {
             categories: ranked(sorted.iter().flat_map(split).chain(empty)).into_iter().collect(),
@@ -159,6 +167,7 @@ impl Model {
                 .copied()
                 .collect(),
             cache_keeper: self.keepers(&cache, position).into_iter().next(),
+            weights: ranked(having(Category::Weights).filter(|_| is_mostly_state).filter_map(path)),
             leftovers: self.leftovers(&parts, &categories, position),
             parts,
         }
