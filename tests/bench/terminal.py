@@ -1,5 +1,6 @@
 """The viewer, seen from the other end of a terminal."""
 
+import contextlib
 import fcntl
 import os
 import pty
@@ -63,6 +64,10 @@ class Viewer:
     def quit(self):
         """The most bytes that were resident."""
         os.write(self.terminal, b"q")
+        # It cannot leave while a frame waits to be read.
+        with contextlib.suppress(OSError):
+            while os.read(self.terminal, 1 << 16):
+                pass
         _, self.process.returncode, usage = os.wait4(self.process.pid, 0)
         os.close(self.terminal)
         return usage.ru_maxrss << 10

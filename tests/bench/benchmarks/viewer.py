@@ -4,7 +4,7 @@ import random
 import statistics
 
 from bench import MIB, benchmark, show, show_target
-from terminal import COLUMNS, END_OF_FRAME, Viewer
+from terminal import COLUMNS, Viewer
 
 VIEWS = {"1": "overview", "2": "timeline", "3": "map", "4": "tree", "6": "events"}
 
@@ -17,7 +17,6 @@ def measure(bench, program):
     show("events", f"{process['events']:,}")
 
     viewer = Viewer(bench, trace)
-    show("the progress bar", f"{viewer.read_until(END_OF_FRAME) - viewer.started:.2f} s")
     opened = viewer.read_until(b"Overview") - viewer.started
     show_target("seconds to the overview", opened, at_most=1)
     show("processor time until then", f"{viewer.processor_seconds():.2f} s")
