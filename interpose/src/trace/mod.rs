@@ -217,13 +217,16 @@ impl LiveTrace {
         outcome: Option<CallOutcome>,
         spared: u64,
     ) -> Option<std::ops::Range<u64>> {
-        let since = Instant::now();
+        let (mut since, mut last_tail) = (Instant::now(), self.ring.tail());
         while self.stalled_at.load(Relaxed) != self.ring.tail() {
             self.wake_recorder();
             sleep(POLL);
             let tail = self.ring.tail();
             if let Some(slots) = self.ring.append_sparing(words, outcome, spared) {
                 return Some(slots);
+            } else if tail != last_tail {
+                // Other threads took the room, but the recorder is at work and will make more.
+                (since, last_tail) = (Instant::now(), tail);
             } else if since.elapsed() >= LONGEST_WAIT_FOR_ROOM {
                 self.stalled_at.store(tail, Relaxed);
                 break;

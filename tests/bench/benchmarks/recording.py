@@ -67,6 +67,16 @@ def threads(bench):
 
 
 @benchmark()
+def flood(bench):
+    """8 threads that outrun the recorder and its summary, 5 times 16 million events"""
+    lost = 0
+    for _ in range(5):
+        traced_churn(bench, 16_000_000, threads=8)
+        lost += bench.processes("traces")[0]["lost_events"]
+    show_target("events lost", lost, at_most=0, form="{:,}")
+
+
+@benchmark()
 def without_cuda(bench):
     """A process that never uses CUDA"""
     setups = {"untraced": {}, "preloaded": bench.preload("traces")}

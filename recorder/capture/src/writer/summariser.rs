@@ -6,12 +6,14 @@ use crate::ledger::Ledger;
 use crate::{Definition, Event, StackId};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Duration;
 
 /// A reader passes over this many events in about a tenth of a second.
 const LEAST_INTERVAL: u64 = 1 << 20;
 /// A large summary comes more rarely, so that summaries stay a small part of the trace.
 const EVENTS_PER_BYTE: u64 = 2;
+const BRIEFLY: Duration = Duration::from_micros(200);
 
 /// The payload of a sealed chunk.
 pub(super) enum Backlogged {
@@ -50,8 +52,19 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Summariser {
     /// Takes in the oldest chunk that waits, which takes a few milliseconds. False if none did.
+    ///
+    /// If another thread is at it, this only pauses. The lock is not fair: a writer that waited for it
+    /// would wait for the whole backlog, while its ring overflowed.
     pub fn take_in_one(&self) -> bool {
-        let (backlog, mut pass) = (&self.0.0, lock(&self.0.1));
+        let backlog = &self.0.0;
+        let mut pass = match self.0.1.try_lock() {
+            Ok(pass) => pass,
+            Err(TryLockError::Poisoned(error)) => error.into_inner(),
+            Err(TryLockError::WouldBlock) => {
+                std::thread::sleep(BRIEFLY);
+                return true;
+            }
+        };
         let Some(chunk) = lock(backlog).chunks.pop_front() else { return false };
         match chunk {
             Backlogged::Definitions(payload) => pass.define(&payload),
@@ -136,5 +149,22 @@ impl Pass {
             self.ledger.apply(event, &mut self.summary);
             self.summary.after(event, position, &self.ledger);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_writer_does_not_queue_behind_a_helper() {
+        let summariser = Summariser::default();
+        summariser.push(Backlogged::Checkpoint);
+        let helpers_turn = lock(&summariser.0.1);
+        let (writer, (sender, returned)) = (summariser.clone(), std::sync::mpsc::channel());
+        std::thread::spawn(move || sender.send(writer.take_in_one()));
+        assert_eq!(returned.recv_timeout(Duration::from_secs(30)), Ok(true));
+        drop(helpers_turn);
+        assert_eq!([summariser.take_in_one(), summariser.take_in_one()], [true, false]);
     }
 }
