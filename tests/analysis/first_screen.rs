@@ -189,3 +189,46 @@ fn the_models_state_is_what_the_program_counted() {
         assert_eq!(report["stale"], serde_json::json!([]), "{name}");
     }
 }
+
+#[test]
+fn a_frozen_model_that_keeps_its_graph_is_told_to_use_no_grad() {
+    let report = report(&fixture("traces/frozen_teacher.gmt"));
+    let first = &fatal(&report)["remedies"][0];
+    assert_eq!((&first["action"], &first["fits"]), (&"no_grad".into(), &true.into()));
+}
+
+/// It failed at call 184 of 400, so a batch that is enough for 184 calls would fail as well.
+#[test]
+fn in_a_loop_of_unknown_length_only_an_earlier_backward_pass_surely_fits() {
+    let report = report(&fixture("traces/summed_losses.gmt"));
+    let (failure, remedies) = (fatal(&report), list(&fatal(&report)["remedies"]));
+    let fitting = Vec::from_iter(remedies.iter().filter(|it| it["fits"] == true));
+    assert_eq!(fitting, [&remedies[0]]);
+    assert_eq!(remedies[0]["action"], "earlier_backward");
+    assert!(failure["step"]["times_usual"].as_f64() > Some(10.0), "{:#}", failure["step"]);
+}
+
+#[test]
+fn weights_are_not_stale_in_the_first_optimizer_step_and_a_large_one_is_named() {
+    let trace = fixture("traces/large_embedding.gmt");
+    let report = report(&trace);
+    assert_eq!((&fatal(&report)["cause"], list(&report["stale"]).len()), (&"peak".into(), 0));
+    let text = succeed(gpumemtrace().arg("report").arg(&trace));
+    assert_on_first_screen(&text, "Largest weights: `model.embed.weight`");
+}
+
+#[test]
+fn the_steps_own_batch_is_no_leftover() {
+    let trace = fixture("traces/large_inputs.gmt");
+    assert_eq!(fatal(&report(&trace))["anatomy"]["categories"]["inputs"], 128 << 20);
+    let text = succeed(gpumemtrace().arg("report").arg(&trace));
+    assert!(!text.contains("Not of this step"), "{text}");
+}
+
+/// Beside 225 MiB that stay, the step holds about eight tensors of 4 MiB a row, in 632 MiB.
+#[test]
+fn a_first_step_through_plain_layers_gets_a_batch_near_the_largest() {
+    let text = succeed(gpumemtrace().arg("report").arg(fixture("traces/large_inputs.gmt")));
+    assert!(!text.contains("in step"), "layers are no steps: {text}");
+    assert!((8..=12).any(|it| text.contains(&format!("batch of {it} in place of 32"))), "{text}");
+}

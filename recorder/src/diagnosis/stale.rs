@@ -227,8 +227,9 @@ impl DisuseSearch<'_> {
         };
         let is_loose =
             !is_of_pass && model.looks().role(block).is_none() && category != Category::Optimizer;
-        if self.failure.is_some() && is_loose && has_trained() {
-            return true;
+        // But the model itself waits for the end of that step.
+        if self.failure.is_some() && (is_loose || steps.is_none()) && has_trained() {
+            return is_loose;
         }
         let stretch = self.launches_since(since);
         let is_from_middle = |it: &&Block| {

@@ -157,7 +157,11 @@ impl Prognosis {
             true => Policy::Torch { expandable: true, max_split_mib: None },
             false => self.policy,
         };
-        let most = most.as_ref().map(|most| altered(most, changes));
+        let frees_each_call = |it: &Alteration| {
+            matches!(it, Alteration::NoGrad | Alteration::BackwardEachCall { .. })
+        };
+        let is_bounded = !self.whole.is_open_ended || changes.iter().any(frees_each_call);
+        let most = most.as_ref().filter(|_| is_bounded).map(|most| altered(most, changes));
         let is_exact = !self.whole.sight.is_lower_bound();
         let most = most.as_ref().or(is_exact.then_some(&least));
         let surely_fits_in = |room| most.is_some_and(|most| most.fits(policy, room));

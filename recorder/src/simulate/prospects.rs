@@ -3,12 +3,10 @@
 use super::change::unconsumed;
 use super::prognosis::Prognosis;
 use super::scenario::layers::RepeatedLayer;
-use super::scenario::{Pass, Scenario, TensorUse};
-use crate::frameworks::torch_training::OperatorKind;
+use super::scenario::{Pass, TensorUse};
 use crate::model::Purpose;
 use crate::total;
 use gpumemtrace_capture::StackId;
-use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Prospects {
@@ -25,24 +23,8 @@ pub(crate) struct Prospects {
     pub is_surely_unconsumed: bool,
     /// A stack of the pass in which the most is in use, and whether a backward pass follows that.
     pub fullest_pass: Option<(StackId, bool)>,
-    /// How often that pass calls the model before its backward pass.
-    pub calls_per_backward: u64,
-}
-
-/// How often every module with weights ran in a pass. 1 if the trace does not tell modules apart.
-fn calls_in(scenario: &Scenario, pass: &Pass) -> u64 {
-    let (mut by_stack, mut by_module) = (FxHashMap::default(), FxHashMap::default());
-    for life in &scenario.lives[scenario.born_between(pass.start, pass.forward_end())] {
-        let traits = scenario.traits(life);
-        let module = traits.levels.last().map_or(0, |level| level.object);
-        if traits.operator == OperatorKind::Weighted && module != 0 && life.scales {
-            let made: &mut u64 = by_stack.entry(life.traits).or_default();
-            *made += 1;
-            let calls = by_module.entry(module).or_default();
-            *calls = (*made).max(*calls);
-        }
-    }
-    by_module.into_values().min().unwrap_or(1)
+    /// How often that pass calls the model before its backward pass, if it does so in a loop.
+    pub calls_per_backward: Option<u64>,
 }
 
 impl Prognosis {
@@ -56,7 +38,8 @@ impl Prognosis {
         };
         let gradients = scenario.passes.iter().map(gradients).max().unwrap_or(0);
         let state = total(scenario.having(TensorUse::OptimizerState).map(|it| it.size));
-        let saw_backward = scenario.any_stack(|it| it.purpose == Purpose::Backward && it.key != 0);
+        let saw_backward =
+            scenario.any_stack(|it| it.purpose == Purpose::Backward && it.was_seen());
         let fullest = scenario.pass_at(scenario.peak().1).or(scenario.passes.first());
         let trained = fullest.filter(|pass| saw_backward && pass.backward.is_some());
         let fullest = fullest.map(|pass| {
@@ -76,7 +59,7 @@ impl Prognosis {
             unconsumed: calls.last().map(|call| forward.traits(&forward.lives[call.start]).stack),
             is_surely_unconsumed: scenario.failure.is_none() || calls.len() > 1 || saw_backward,
             fullest_pass: fullest,
-            calls_per_backward: trained.map_or(1, |pass| calls_in(scenario, pass)),
+            calls_per_backward: trained.and_then(|pass| scenario.looped_calls(pass)),
         }
     }
 }

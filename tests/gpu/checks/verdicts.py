@@ -73,7 +73,9 @@ def summed_losses(job):
 
 @check(needs=["torch"])
 def large_embedding(job):
-    text = job.run([job.tools.gpumemtrace, "report", record(job, "large_embedding").traces], label="screen").stdout
+    run = record(job, "large_embedding")
+    expect("cause", run.report["ooms"][-1]["cause"], "peak")
+    text = job.run([job.tools.gpumemtrace, "report", run.traces], label="screen").stdout
     assert "Largest weights: `model.embed.weight`" in text, text
 
 

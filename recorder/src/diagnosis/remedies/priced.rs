@@ -13,8 +13,6 @@ use std::sync::Arc;
 const WORTHWHILE_DIVISOR: u64 = 40;
 /// Where the batch is not known, it is taken to be at least this.
 const LARGEST_DIVISOR: u64 = 8;
-/// Fewer calls of a model than this for one loss are a pair or a triplet, which cannot be parted.
-const FEWEST_CALLS: u64 = 4;
 const RANKS: [u32; 3] = [2, 4, 8];
 /// The tensors that are asked for their shapes.
 const MOST_SAMPLED: usize = 4096;
@@ -107,7 +105,6 @@ impl<'a> Pricer<'a> {
         let can_expand =
             self.pricing.has_failed && self.prognosis.could_expand_segments(self.model);
         let cards = if world > 1 { 1 } else { 1 + idle_cards(self.model) };
-        let calls = it.calls_per_backward;
         vec![
             only_if(it.unconsumed.is_some(), Alteration::NoGrad),
             only_if(can_expand && it.has_passes, Alteration::ExpandableSegments),
@@ -115,7 +112,9 @@ impl<'a> Pricer<'a> {
             only_if(it.has_passes, Alteration::ChunkedLoss),
             only_if(it.trains && it.layer.is_some(), Alteration::Checkpointing),
             shares.into_iter().map(|share| Alteration::SmallerBatch { share }).collect(),
-            only_if(calls >= FEWEST_CALLS, Alteration::BackwardEachCall { calls }),
+            Vec::from_iter(
+                it.calls_per_backward.map(|calls| Alteration::BackwardEachCall { calls }),
+            ),
             only_if(it.has_passes && !it.is_mixed_or_half, Alteration::MixedPrecision),
             only_if(it.has_two_moments, Alteration::LeanOptimizer),
             only_if(cards > 1, Alteration::Spread { cards }),

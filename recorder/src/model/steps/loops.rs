@@ -101,7 +101,9 @@ impl<'a> Loop<'a> {
             0 => blocks(|place| place.purpose == Purpose::Other),
             weights => weights,
         };
-        let made: f64 = all.iter().map(|it| it.count_between(marker.first, marker.last)).sum();
+        // A library's set-up is no part of a turn.
+        let recurring = all.iter().filter(|place| place.count > 1);
+        let made: f64 = recurring.map(|it| it.count_between(marker.first, marker.last)).sum();
         let made_in_a_turn = made / (marker.count - 1) as f64;
         opener.count <= marker.count / 2
             || (marker.count <= weights && 2.0 * made_in_a_turn < weights as f64)

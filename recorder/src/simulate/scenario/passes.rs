@@ -2,8 +2,12 @@
 
 use super::traits::hash;
 use super::{NEVER, Scenario};
+use crate::frameworks::torch_training::OperatorKind;
 use crate::model::Purpose;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Fewer calls of a model than this for one loss are a pair or a triplet, and no loop.
+const FEWEST_LOOPED_CALLS: u64 = 4;
 
 /// A call of the model, with the backward pass and the optimizer's step that follow it, if any do.
 #[derive(Clone, Debug)]
@@ -85,6 +89,22 @@ impl Scenario {
     /// The backward pass that a tick lies within.
     pub fn backward_at(&self, tick: f64) -> Option<(f64, f64)> {
         self.pass_at(tick)?.backward.filter(|&(first, last)| first <= tick && tick <= last)
+    }
+
+    /// How often every module with weights ran in a pass, if the pass calls the model in a loop.
+    pub fn looped_calls(&self, pass: &Pass) -> Option<u64> {
+        let (mut by_stack, mut by_module) = (FxHashMap::default(), FxHashMap::default());
+        for life in &self.lives[self.born_between(pass.start, pass.forward_end())] {
+            let traits = self.traits(life);
+            let module = traits.module();
+            if traits.operator == OperatorKind::Weighted && module != 0 && life.scales {
+                let made: &mut u64 = by_stack.entry(life.traits).or_default();
+                *made += 1;
+                let calls = by_module.entry(module).or_default();
+                *calls = (*made).max(*calls);
+            }
+        }
+        by_module.into_values().min().filter(|&calls| calls >= FEWEST_LOOPED_CALLS)
     }
 
     pub fn places(&self) -> Vec<u64> {

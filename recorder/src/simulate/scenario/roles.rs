@@ -79,8 +79,8 @@ pub(super) fn assign(scenario: &mut Scenario) {
             TensorUse::BackwardScratch => {
                 let is_like_weight = weights.has(life.size)
                     || (is_mixed && weights.has(life.size.saturating_mul(2)));
-                let is_for_weight =
-                    stacks[&traits.plain].makes_gradients || !activations.contains(&life.size);
+                let makes_gradients = traits.was_seen() && stacks[&traits.plain].makes_gradients;
+                let is_for_weight = makes_gradients || !activations.contains(&life.size);
                 !(traits.is_buffer || (is_like_weight && is_for_weight))
             }
             TensorUse::Other if life.route != RequestRoute::Tensor || traits.is_buffer => false,

@@ -76,6 +76,15 @@ impl Traits {
         Self { purpose, operator, ..Self::default() }
     }
 
+    pub fn was_seen(&self) -> bool {
+        self.key != 0
+    }
+
+    /// The innermost module object, or 0 if the trace does not tell them apart.
+    pub fn module(&self) -> u64 {
+        self.levels.last().map_or(0, |level| level.object)
+    }
+
     fn of_frames(model: &Model, stack: StackId) -> Self {
         let frames = model.symbols().python_stack(stack);
         let natives: Vec<_> = model.symbols().innermost_native_names(stack).collect();

@@ -46,12 +46,21 @@ pub(in crate::simulate) struct Completion {
     pub sight: Sight,
     /// A whole forward pass was recorded.
     pub saw_forward: bool,
+    /// It failed in a loop of calls. Nothing shows how many more follow, so `most` holds only if
+    /// they stop adding up.
+    pub is_open_ended: bool,
 }
 
 impl Completion {
     pub fn of(mut scenario: Scenario) -> Self {
-        let only =
-            |least, sight| Self { least, most: None, forward_only: None, sight, saw_forward: true };
+        let only = |least, sight| Self {
+            least,
+            most: None,
+            forward_only: None,
+            sight,
+            saw_forward: true,
+            is_open_ended: false,
+        };
         let Some(failure) = scenario.failure else { return only(scenario, Sight::Whole) };
         let (Some(pass), Some(request)) = (scenario.passes.last().cloned(), scenario.lives.last())
         else {
@@ -80,6 +89,7 @@ impl Completion {
                 forward_only: None,
                 sight: Sight::FirstStep { layers: None },
                 saw_forward: true,
+                is_open_ended: false,
             };
         }
         let has_whole_forward = pass.backward.is_some()
@@ -87,6 +97,7 @@ impl Completion {
             || scenario.traits(&scenario.lives[scenario.lives.len() - 1]).operator
                 == OperatorKind::Loss;
         let trains = pass.backward.is_some() || awaits_backward(&scenario, pass.start);
+        let is_open_ended = !has_whole_forward && scenario.looped_calls(&pass).is_some();
         let (mut most, mut forward_only) = (Some(scenario.clone()), None);
         let layers = (!has_whole_forward).then(|| scenario.add_layers(pass.start)).flatten();
         if !has_whole_forward {
@@ -111,6 +122,7 @@ impl Completion {
             forward_only,
             sight: Sight::FirstStep { layers },
             saw_forward: has_whole_forward,
+            is_open_ended,
         }
     }
 }
@@ -129,7 +141,9 @@ impl Scenario {
         let weighted: Vec<_> =
             weighted.filter(|it| it.1.operator == OperatorKind::Weighted).collect();
         let is_one_call = |a: &(&Life, &Traits), b: &(&Life, &Traits)| {
-            a.1.lines == b.1.lines && a.0.traits != b.0.traits && b.0.born - a.0.born <= 3.0
+            (a.1.lines, a.1.module()) == (b.1.lines, b.1.module())
+                && a.0.traits != b.0.traits
+                && b.0.born - a.0.born <= 3.0
         };
         weighted.chunk_by(is_one_call).count()
     }
