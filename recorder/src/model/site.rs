@@ -199,7 +199,7 @@ impl Sites {
                     Purpose::Other
                 }
             } else {
-                Purpose::of(&self.symbols.stack(stack))
+                Purpose::of(&self.symbols.stack_once(stack))
             }
         })
     }
@@ -267,8 +267,9 @@ pub(crate) fn by_stack<'a>(
 fn caller_of<'a>(line: &Frame, frames: &'a [Frame]) -> Option<&'a Frame> {
     let above = &frames[frames.iter().position(|frame| std::ptr::eq(frame, line))? + 1..];
     let python = blame(above).filter(|frame| frame.kind != FrameKind::Native);
+    let location = line.location();
     let is_other_line = |frame: &&Frame| {
-        frame.role == Role::User && frame.function.is_some() && frame.location() != line.location()
+        frame.role == Role::User && frame.function.is_some() && frame.location() != location
             || frame.role == Role::User && frame.line.is_none() && frame.function != line.function
     };
     // Workers of `multiprocessing` and xdist start from a string, which nobody can look up.

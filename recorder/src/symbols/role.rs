@@ -148,7 +148,10 @@ pub(super) fn is_interpreter(frame: &Frame) -> bool {
 }
 
 pub(super) fn is_runtime_call(function: &str) -> bool {
-    starts_with_any(function, RUNTIME_CALLS) && !function.contains("::")
+    // This runs for most frames of every stack, so the table is seldom reached.
+    function.starts_with("cuda")
+        && starts_with_any(function, RUNTIME_CALLS)
+        && !function.contains("::")
 }
 
 /// A static runtime lives in the user's own binary, so only its place gives it away: it is the

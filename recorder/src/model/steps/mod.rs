@@ -87,7 +87,8 @@ impl Model {
     /// The same, going on from what an `earlier` reading of a running process gave.
     pub fn step_starts_after(&self, earlier: &[(u64, u64)]) -> Vec<(u64, u64)> {
         let last = earlier.last().map_or(0, |&(position, _)| position);
-        let later = self.step_starts_in(last..u64::MAX);
+        let end = if earlier.len() < MOST_STARTS { u64::MAX } else { last + 1 };
+        let later = self.step_starts_in(last..end);
         // The main loop may have turned out to be another.
         match earlier.split_last().filter(|(last, _)| later.first() == Some(last)) {
             Some((_, earlier)) => earlier.iter().chain(&later).copied().take(MOST_STARTS).collect(),
