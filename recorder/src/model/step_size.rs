@@ -135,7 +135,8 @@ impl Model {
     /// The latest steps up to `position`. The last of them is cut off there.
     fn requests_by_step(&self, position: u64, most: usize) -> Vec<Requests> {
         let mut edges = self.step_starts_until(position, most);
-        if self.steps().is_none() {
+        // From one backward pass to the next is half of one batch and half of another.
+        if self.steps().is_none() || self.steps_begin_backward() {
             edges = self.forward_starts(position.saturating_sub(1)).to_vec();
             edges.drain(..edges.len().saturating_sub(most));
         }

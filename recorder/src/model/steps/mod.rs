@@ -8,7 +8,7 @@ pub(crate) use clock::{StepClock, Stretch};
 pub(crate) use loops::TURNS_FOR_A_TREND;
 pub(crate) use places::purpose_of;
 
-use super::{Model, Moment};
+use super::{Model, Moment, Purpose};
 use gpumemtrace_capture::index::holdings::{HolderKey, Holdings};
 use gpumemtrace_capture::ledger::{Block, Observer};
 use gpumemtrace_capture::{Event, Op};
@@ -48,6 +48,12 @@ impl Model {
                 || it.span.end >= holdings.last_allocation()
         });
         stretches.max_by_key(|stretch| stretch.span.end - stretch.span.start)
+    }
+
+    /// Whether its steps begin with a backward pass, as when nothing else allocates once in each.
+    pub(super) fn steps_begin_backward(&self) -> bool {
+        let marker = self.main_loop().and_then(|main| main.marker.first());
+        marker.is_some_and(|holder| purpose_of(holder, self.sites()) == Purpose::Backward)
     }
 
     /// The program's main loop, if it has one.
