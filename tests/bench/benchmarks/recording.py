@@ -15,9 +15,9 @@ def churn(bench, kind, events, threads=1, env=None, launcher=()):
     return float(re.search(r"nanoseconds (\S+)", output)[1])
 
 
-def traced_churn(bench, events, threads=1):
+def traced_churn(bench, events, threads=1, env=None):
     shutil.rmtree(bench.folder / "traces", ignore_errors=True)
-    return churn(bench, "cuda", events, threads, bench.preload("traces"))
+    return churn(bench, "cuda", events, threads, {**bench.preload("traces"), **(env or {})})
 
 
 def require_whole(bench):
@@ -74,6 +74,17 @@ def flood(bench):
         traced_churn(bench, 16_000_000, threads=8)
         lost += bench.processes("traces")[0]["lost_events"]
     show_target("events lost", lost, at_most=0, form="{:,}")
+
+
+@benchmark()
+def ready_to_spill(bench):
+    """Driver allocations that may spill, and never have to"""
+    setups = {"recording": {}, "with spilling on": {"GPUMEMTRACE_SPILL": "1G"}}
+    runs = {name: lambda env=env: traced_churn(bench, 1_000_000, env=env) for name, env in setups.items()}
+    times = interleaved(9, runs)
+    for name, nanoseconds in times.items():
+        show(name, f"{nanoseconds:.0f} ns", "an event")
+    show("the second over the first", f"{times['with spilling on'] / times['recording']:.2f}")
 
 
 @benchmark()
