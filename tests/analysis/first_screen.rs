@@ -1,6 +1,6 @@
 //! What the first screen says of jobs on real libraries, from their stored traces.
 
-use crate::common::{gpumemtrace, report, succeed};
+use crate::common::{gpumemtrace, report, report_text, succeed};
 use crate::support::*;
 use serde_json::Value;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ fn stored(name: &str) -> PathBuf {
 }
 
 fn text(name: &str) -> String {
-    succeed(gpumemtrace().arg("report").arg(stored(name)))
+    report_text(&stored(name))
 }
 
 fn gibibytes(bytes: &Value) -> f64 {
@@ -115,7 +115,7 @@ fn every_output_has_the_same_headline() {
             (fixture(&format!("traces/{name}.gmt")), folder.path().join(format!("{name}.svg")));
         let headline = report(&path)["headline"]["text"].as_str().unwrap().to_owned();
         assert!(headline.contains(words), "{headline}");
-        assert!(succeed(gpumemtrace().arg("report").arg(&path)).starts_with(&headline));
+        assert!(report_text(&path).starts_with(&headline));
         succeed(gpumemtrace().arg("export").arg(&path).arg("-o").arg(&picture));
         assert!(std::fs::read_to_string(picture).unwrap().contains(&headline), "{name}");
     }
@@ -152,7 +152,7 @@ fn the_fixes_are_on_the_first_screen() {
 #[test]
 fn a_trainers_failure_names_modules_and_its_own_option_and_no_leak() {
     let trace = fixture("traces/fine_tuning.gmt");
-    let printed = succeed(gpumemtrace().arg("report").arg(&trace));
+    let printed = report_text(&trace);
     let screen = Vec::from_iter(printed.lines().take(23)).join("\n");
     assert!(screen.contains("model.layers.*.mlp (16 x LlamaMLP)"), "{screen}");
     assert!(screen.contains("use_liger_kernel=True"), "{screen}");
@@ -213,7 +213,7 @@ fn weights_are_not_stale_in_the_first_optimizer_step_and_a_large_one_is_named() 
     let trace = fixture("traces/large_embedding.gmt");
     let report = report(&trace);
     assert_eq!((&fatal(&report)["cause"], list(&report["stale"]).len()), (&"peak".into(), 0));
-    let text = succeed(gpumemtrace().arg("report").arg(&trace));
+    let text = report_text(&trace);
     assert_on_first_screen(&text, "Largest weights: `model.embed.weight`");
 }
 
@@ -221,14 +221,14 @@ fn weights_are_not_stale_in_the_first_optimizer_step_and_a_large_one_is_named() 
 fn the_steps_own_batch_is_no_leftover() {
     let trace = fixture("traces/large_inputs.gmt");
     assert_eq!(fatal(&report(&trace))["anatomy"]["categories"]["inputs"], 128 << 20);
-    let text = succeed(gpumemtrace().arg("report").arg(&trace));
+    let text = report_text(&trace);
     assert!(!text.contains("Not of this step"), "{text}");
 }
 
 /// Beside 225 MiB that stay, the step holds about eight tensors of 4 MiB a row, in 632 MiB.
 #[test]
 fn a_first_step_through_plain_layers_gets_a_batch_near_the_largest() {
-    let text = succeed(gpumemtrace().arg("report").arg(fixture("traces/large_inputs.gmt")));
+    let text = report_text(&fixture("traces/large_inputs.gmt"));
     assert!(!text.contains("in step"), "layers are no steps: {text}");
     assert!((8..=12).any(|it| text.contains(&format!("batch of {it} in place of 32"))), "{text}");
 }

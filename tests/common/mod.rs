@@ -150,12 +150,16 @@ impl Recorded {
     }
 
     pub fn report_text(&self) -> String {
-        succeed(gpumemtrace().arg("report").arg(self.folder.path()))
+        report_text(self.folder.path())
     }
 }
 
 pub fn report(path: &Path) -> Value {
     serde_json::from_str(&succeed(gpumemtrace().args(["report", "--json"]).arg(path))).unwrap()
+}
+
+pub fn report_text(path: &Path) -> String {
+    succeed(gpumemtrace().arg("report").arg(path))
 }
 
 /// Every event of a trace, samples included.

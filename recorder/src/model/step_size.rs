@@ -134,12 +134,13 @@ impl Model {
 
     /// The latest steps up to `position`. The last of them is cut off there.
     fn requests_by_step(&self, position: u64, most: usize) -> Vec<Requests> {
-        let mut edges = self.step_starts_until(position, most);
         // From one backward pass to the next is half of one batch and half of another.
-        if self.steps().is_none() || self.steps_begin_backward() {
-            edges = self.forward_starts(position.saturating_sub(1)).to_vec();
-            edges.drain(..edges.len().saturating_sub(most));
-        }
+        let mut edges = if self.steps().is_none() || self.steps_begin_backward() {
+            let starts = self.forward_starts(position.saturating_sub(1));
+            starts[starts.len().saturating_sub(most)..].to_vec()
+        } else {
+            self.step_starts_until(position, most)
+        };
         edges.retain(|&start| start < position && position - start <= MOST_EVENTS);
         let Some(&first) = edges.first() else { return Vec::new() };
         edges.push(position);

@@ -148,7 +148,7 @@ pub(super) fn is_interpreter(frame: &Frame) -> bool {
 }
 
 pub(super) fn is_runtime_call(function: &str) -> bool {
-    // This runs for most frames of every stack, so the table is seldom reached.
+    // This runs for most frames of every stack, and the shared prefix spares them the table.
     function.starts_with("cuda")
         && starts_with_any(function, RUNTIME_CALLS)
         && !function.contains("::")

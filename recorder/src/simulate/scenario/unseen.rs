@@ -83,14 +83,7 @@ impl Completion {
             }
             let mut most = scenario.clone();
             most.add_optimizer(pass.start);
-            return Self {
-                least: scenario,
-                most: Some(most),
-                forward_only: None,
-                sight: Sight::FirstStep { layers: None },
-                saw_forward: true,
-                is_open_ended: false,
-            };
+            return Self { most: Some(most), ..only(scenario, Sight::FirstStep { layers: None }) };
         }
         let has_whole_forward = pass.backward.is_some()
             || is_outside
