@@ -29,6 +29,8 @@ _FROZEN_AT_START = 2000
 # Libraries' workspaces, and the operands of the moment.
 _STRAY_BLOCKS = 12
 _MOST_STORAGES = 50_000
+# The time is checked after so many, never before, so that the nearest tensors are recorded however late it is.
+_OBJECTS_BETWEEN_CHECKS, _STORAGES_BETWEEN_CHECKS = 2000, 64
 
 # The library's `find_holders`.
 FindHolders = Callable[[Any, list[Any], list[Any], list[Any]], int]
@@ -138,8 +140,7 @@ class Look:
     def _describe_storages(self, paths: Paths, record: dict[str, Any]) -> None:
         keepers: dict[tuple[str, str], int] = {}
         layouts: dict[tuple[str, tuple[int, ...], int], int] = {}
-        for address, tensors in self._by_storage().items():
-            self._walk.check_time()
+        for count, (address, tensors) in enumerate(self._by_storage().items(), 1):
             path = paths.of(tensors[0][0])
             links = path.links + ((link("view"),) if self._is_small_view(tensors, path.links) else ())
             keeper = keepers.setdefault((path.text, repr(links)), len(keepers))
@@ -153,6 +154,8 @@ class Look:
                 record["layouts"].append([largest.dtype, largest.shape, largest.size])
             roles = [self._walk.roles[id(tensor)] for tensor, _ in tensors if id(tensor) in self._walk.roles]
             record["storages"].append([address, keeper, layout, min(roles, key=ROLES.index, default=None)])
+            if not count % _STORAGES_BETWEEN_CHECKS:
+                self._walk.check_time()
 
     def _by_storage(self) -> dict[int, list[tuple[Any, Memory]]]:
         """Each storage's tensors, the nearest first."""
@@ -160,13 +163,17 @@ class Look:
         storages: dict[int, list[tuple[Any, Memory]]] = {}
         # Half of the time is left for the paths of those that were read.
         deadline = time.thread_time() + _SECONDS_TO_DESCRIBE / 2
-        for index, tensor in enumerate(walk.kinds.arrays_among(walk.reached)):
-            if len(storages) >= _MOST_STORAGES or (not index % 64 and time.thread_time() > deadline):
+        for start in range(0, len(walk.reached), _OBJECTS_BETWEEN_CHECKS):
+            if start and time.thread_time() > deadline:
                 self._gave_up = True
                 break
-            memory = walk.arrays.memory_of(tensor, walk.kinds.of(tensor))
-            if memory is not None and memory.address:
-                storages.setdefault(memory.address, []).append((tensor, memory))
+            for tensor in walk.kinds.arrays_among(walk.reached[start : start + _OBJECTS_BETWEEN_CHECKS]):
+                if len(storages) >= _MOST_STORAGES:
+                    self._gave_up = True
+                    return storages
+                memory = walk.arrays.memory_of(tensor, walk.kinds.of(tensor))
+                if memory is not None and memory.address:
+                    storages.setdefault(memory.address, []).append((tensor, memory))
         return storages
 
     def _is_small_view(self, tensors: list[tuple[Any, Memory]], links: tuple[Any, ...]) -> bool:
