@@ -154,6 +154,13 @@ fn an_early_look_at_the_whole_heap_outweighs_later_glances() {
 }
 
 #[test]
+fn a_look_at_a_few_blocks_yields_to_one_at_more() {
+    let model = model(&record(&mut case("unwound")));
+    let keeper = keepers_at(&model, model.peak()).remove(0);
+    assert_eq!((keeper.path.as_str(), keeper.inferred_bytes > 0), ("kept[*][*]", true));
+}
+
+#[test]
 fn a_failure_is_looked_at_with_its_frames() {
     let run = record(&mut case("fails"));
     let model = model(&run);

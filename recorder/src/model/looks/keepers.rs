@@ -198,13 +198,21 @@ impl<'a> Looks<'a> {
                 unseen.entry(plain(block)).or_default().push(index);
             }
         }
+        // A few blocks in a variable say little of where many are, and one says nothing. So the
+        // nearest look settles a stack only if it saw half as many; else the one that saw most.
+        let mut most_kept: FxHashMap<StackId, usize> = FxHashMap::default();
         for look in looks {
             for (stack, (sighting, kept)) in self.habits(look, &unseen.keys().copied().collect()) {
-                // One block in a variable says nothing of where many are.
-                if kept > 1 || unseen[&stack].len() <= 2 {
-                    for index in unseen.remove(&stack).unwrap_or_default() {
+                let settles = 2 * kept >= unseen[&stack].len();
+                let most = most_kept.entry(stack).or_insert(1);
+                if settles || kept > *most {
+                    *most = kept;
+                    for &index in &unseen[&stack] {
                         found[index] = Some((sighting, false));
                     }
+                }
+                if settles {
+                    unseen.remove(&stack);
                 }
             }
         }

@@ -8,6 +8,7 @@ import random
 import threading
 
 import torch
+import torchvision
 from parts import bert, descend, gpt2, images, labels, llama, mlp, ragged_tokens, resnet, rows, t5, tokens, trainer, vit
 from torch import nn
 from torch.nn import functional
@@ -399,3 +400,8 @@ def losses_that_keep_their_inputs():
         (curvature,) = torch.autograd.grad(slope.sum(), points, create_graph=True)
         losses.append(curvature.square().mean())
         descend(optimizer, losses[-1])  # culprit
+
+
+def test_outputs_with_their_graphs():
+    model = torchvision.models.mobilenet_v2(width_mult=0.25, num_classes=10).eval()
+    return {index: model(images(4)).softmax(1) for index in range(20)}  # culprit

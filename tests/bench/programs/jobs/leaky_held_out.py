@@ -11,9 +11,15 @@ from torch import nn
 from torch.nn import functional
 
 
-def test_outputs_with_their_graphs():
-    model = torchvision.models.mobilenet_v2(width_mult=0.25, num_classes=10).eval()
-    return {index: model(images(4)).softmax(1) for index in range(20)}  # culprit
+def scores_of_every_shard_with_their_graphs():
+    model = torchvision.models.shufflenet_v2_x0_5(num_classes=10).eval()
+
+    def score(batches):
+        return [model(images(4)).amax(1) for _ in range(batches)]  # culprit
+
+    report = {}
+    for shard in range(12):
+        report[shard] = torch.cat(score(2))
 
 
 def loss_of_an_untrained_branch():
