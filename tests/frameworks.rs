@@ -34,7 +34,7 @@ fn cupy_arrays_show_as_blocks_with_the_users_line() {
     assert_eq!(report["top_sites"][0]["bytes"], 8 * MIB);
     assert_eq!(line_in(&report["top_sites"][0]["stack"]), Some(line_of(SCRIPT, "site: kept")));
     assert_eq!(line_in(&report["ooms"][0]["stack"]), Some(line_of(SCRIPT, "site: refused")));
-    let text = succeed(gpumemtrace().arg("report").arg(folder.path()));
+    let text = report_text(folder.path());
     assert!(!text.contains("gpumemtrace_cupy") && !text.contains("PyTorch"), "{text}");
     assert!(text.contains("CuPy's idle cache") && !text.contains("Other failures"), "{text}");
 }

@@ -83,7 +83,7 @@ fn a_real_failure_has_the_reports_words_and_charts_that_the_keyboard_drives() {
         (repository().join("fixtures/traces/kept_graphs.gmt"), TempDir::new().unwrap());
     let Some(seen) = browse(&export(&trace, &folder), "ACTIVATIONS") else { return };
     let shown = words(seen["text"].as_str().unwrap());
-    for section in succeed(gpumemtrace().arg("report").arg(&trace)).split("\n\n") {
+    for section in report_text(&trace).split("\n\n") {
         assert!(shown.contains(&words(section)), "{section}\n\n{shown}");
     }
     assert!(shown.contains("the request that failed: "), "{shown}");
