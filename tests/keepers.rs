@@ -122,11 +122,13 @@ fn a_signal_handlers_exception_reaches_the_program() {
 
 #[test]
 fn a_huge_heap_is_given_up_with_a_notice() {
-    let model = model(&record(&mut case("huge_heap")));
-    assert!(notices(model.looks())[0].contains("too large"));
-    let keepers = keepers_on_request(&model);
-    assert!(keepers.iter().any(|keeper| keeper.path == "near"));
-    assert!(keepers.iter().all(|keeper| keeper.link(LinkKind::Nothing).is_none()));
+    let [timed, hurried] =
+        ["huge_heap", "huge_heap_in_no_time"].map(|name| model(&record(&mut case(name))));
+    assert!(notices(hurried.looks())[0].contains("too large"));
+    for keepers in [&timed, &hurried].map(keepers_on_request) {
+        assert!(keepers.iter().any(|keeper| keeper.path == "near"));
+        assert!(keepers.iter().all(|keeper| keeper.link(LinkKind::Nothing).is_none()));
+    }
 }
 
 #[test]
