@@ -131,7 +131,8 @@ impl ContentsBook {
             let mut hasher = DefaultHasher::new();
             (size, &words).hash(&mut hasher);
             let first = *seen.entry(hasher.finish()).or_insert(address);
-            let zero_words = halves(&words).filter(|&it| it == 0).count() as u32;
+            // A mask leaves the sign of what it clears, in floats of either width.
+            let zero_words = halves(&words).filter(|&it| it & 0x7fff_7fff == 0).count() as u32;
             let count = 2 * words.len() as u32;
             // Pieces that are nearly blank say nothing of the rest.
             let is_varied = words.windows(2).filter(|it| it[0] != it[1]).count() >= PIECE_WORDS;

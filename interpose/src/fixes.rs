@@ -27,9 +27,10 @@ macro_rules! sources {
 }
 
 const LOADER: &str = include_str!("../../python/fix/loader.py");
-const SOURCES: [(&str, &str); 15] = sources!(
-    "allocator" "caches" "calls" "catalogue" "chunked_loss" "cross_entropy" "logits" "no_grad"
-    "offload" "optimizer" "outcome" "recompute" "side_effects" "slices" "targets"
+const SOURCES: [(&str, &str); 17] = sources!(
+    "allocator" "caches" "calls" "catalogue" "chunked_loss" "cross_entropy" "host_blocks" "logits"
+    "no_grad" "offload" "optimizer" "outcome" "recompute" "side_effects" "slices" "stream_weights"
+    "targets"
 );
 
 static RECORD: NativeFunction = NativeFunction::new(c"record", record);

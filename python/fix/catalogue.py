@@ -11,6 +11,7 @@ from .optimizer import Optimizer
 from .outcome import Fix, Recorder
 from .recompute import Recompute
 from .slices import Slices
+from .stream_weights import StreamWeights
 
 # Where several have one module, the first is the outermost.
 FIXES: dict[str, type[Fix]] = {
@@ -19,6 +20,7 @@ FIXES: dict[str, type[Fix]] = {
     "slices": Slices,
     "offload": Offload,
     "no_grad": NoGrad,
+    "stream_weights": StreamWeights,
     "recompute": Recompute,
     "chunked_loss": ChunkedLoss,
 }

@@ -48,6 +48,11 @@ def link_to(device: torch.device) -> Link | None:
     return Link(device) if device.type == "cuda" else None
 
 
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

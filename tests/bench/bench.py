@@ -12,6 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(__file__).resolve().parent / "programs"
 GPU = "nvidia-smi"
+# Lets a program import from those of the checks on a card.
+CARD_PROGRAMS = {"PYTHONPATH": os.pathsep.join(filter(None, [f"{ROOT}/tests/gpu/programs", os.getenv("PYTHONPATH")]))}
 MIB = 1 << 20
 MODELS = ("torch", "torchvision", "transformers", "accelerate", "peft")
 

@@ -27,6 +27,7 @@ class Check:
     run: Callable[[Job], None]
     needs: tuple[str, ...]
     exclusive: bool
+    takes_turns: bool
     simulated: bool
     seconds: int
 
@@ -38,12 +39,13 @@ class Skipped(Exception):
     """The machine turned out to lack what the check needs."""
 
 
-def check(*, needs=(), cases=None, exclusive=False, simulated=False, seconds=150):
+def check(*, needs=(), cases=None, exclusive=False, takes_turns=False, simulated=False, seconds=150):
     """Registers a function of a Job as a check.
 
     needs: Python packages or programs; without them it is skipped.
     cases: {name: value} makes one check for each, with the value as second argument.
     exclusive: it runs alone, because it takes timings or reads the whole card's usage.
+    takes_turns: its programs use the card in turn (programs/turns.py), so it runs only beside others like it.
     simulated: it also makes sense on the simulated driver.
     """
 
@@ -51,9 +53,8 @@ def check(*, needs=(), cases=None, exclusive=False, simulated=False, seconds=150
         name = f"{function.__module__}.{function.__name__}"
         variants = {f"{name}.{case}": (value,) for case, value in cases.items()} if cases else {name: ()}
         for full_name, extra in variants.items():
-            CHECKS.append(
-                Check(full_name, lambda job, extra=extra: function(job, *extra), needs, exclusive, simulated, seconds)
-            )
+            manner = (needs, exclusive, takes_turns, simulated, seconds)
+            CHECKS.append(Check(full_name, lambda job, extra=extra: function(job, *extra), *manner))
         return function
 
     return register

@@ -101,9 +101,10 @@ def main():
                 keep(scratch / check.name, arguments.keep / check.name)
             return outcome
 
-        slowest_first = sorted(checks, key=lambda check: -check.seconds)
+        shared = sorted((check for check in checks if not check.exclusive), key=lambda check: -check.seconds)
         with ThreadPoolExecutor(arguments.jobs) as pool:
-            outcomes = Counter(pool.map(run, [check for check in slowest_first if not check.exclusive]))
+            outcomes = Counter(pool.map(run, [check for check in shared if not check.takes_turns]))
+            outcomes.update(pool.map(run, [check for check in shared if check.takes_turns]))
         outcomes.update(run(check) for check in checks if check.exclusive)
     skipped = f", {outcomes['skipped']} skipped" if outcomes["skipped"] else ""
     print(f"{outcomes['passed']} passed, {outcomes['failed']} failed{skipped}")

@@ -82,6 +82,22 @@ def test_spilling_covers_a_batch_that_the_fix_does_not(rig):
     assert process["fixes"][0]["applied"] and 0 < process["spilled_bytes"] < roomy.peak * 0.4
 
 
+def test_streamed_weights_give_the_results_of_a_card_with_room(rig):
+    def run(card, **settings):
+        kernels = {"LD_PRELOAD": f"{rig.preload}:{rig.fixtures / 'lib/libtorch_kernels.so'}"}
+        ended = rig.run_fresh(sys.executable, FOLDER / "streamed.py", 0, card=card, scale=1, env=kernels | settings)
+        assert ended.status == 0, ended.stderr
+        return ended
+
+    roomy, spilled = run(CONTEXT + 1024 * MIB), run(CONTEXT + 320 * MIB, GPUMEMTRACE_SPILL="1G")
+    (size,) = set(re.findall(r"`run --spill (\w+) --fix=stream_weights`", " ".join(spilled.text.split())))
+    streamed = run(CONTEXT + 320 * MIB, GPUMEMTRACE_SPILL=size, GPUMEMTRACE_FIX="stream_weights")
+    assert streamed.stdout == spilled.stdout == roomy.stdout
+    on_host = {stage: int(count) for stage, count in re.findall(r"ON HOST (\w+) (\d+)", streamed.stderr)}
+    assert 4 <= on_host["plain"] == on_host["merged"] <= 14, "only as many go as need to"
+    assert on_host["trained"] == 0 and "--fix=stream_weights`" not in streamed.text
+
+
 def test_expandable_segments_join_the_programs_settings(rig):
     script = rig.script("""
         import os, torch

@@ -258,6 +258,7 @@ impl Spilling {
         let spilled = spill()
             .or_else(|reason| if self.release_deferred(true) { spill() } else { Err(reason) });
         spilled.inspect_err(|reason| self.announce_refusal(candidate, reason)).ok()?;
+        lock(&self.book).note_overflow(device);
         self.wake_keeper();
         Some(SUCCESS)
     }

@@ -78,6 +78,8 @@ pub struct SpillBook {
     places: BTreeMap<u64, (u64, PieceId)>,
     /// The bytes on the host, by device and by whether a cache has them. No entry is 0.
     on_host: BTreeMap<(u8, bool), u64>,
+    /// By device, the most on the host just after a request did not fit.
+    pub most_at_overflow: BTreeMap<u8, u64>,
     /// The size of all the pieces.
     pub bytes: u64,
     /// Pages that no piece has any more.
@@ -112,6 +114,16 @@ impl SpillBook {
 
     pub fn has_any_on_host(&self) -> bool {
         !self.on_host.is_empty()
+    }
+
+    pub fn on_host_for(&self, device: u8) -> u64 {
+        self.on_host.range((device, false)..=(device, true)).map(|it| it.1).sum()
+    }
+
+    pub fn note_overflow(&mut self, device: u8) {
+        let on_host = self.on_host_for(device);
+        let most = self.most_at_overflow.entry(device).or_default();
+        *most = on_host.max(*most);
     }
 
     /// By device.

@@ -130,7 +130,7 @@ impl Spilling {
     }
 
     /// False too if a capture is open.
-    fn devices_become_idle(&self, longest: Duration) -> bool {
+    pub(super) fn devices_become_idle(&self, longest: Duration) -> bool {
         let _alive = self.gate.context_ends.read();
         let current = driver::current_context().unwrap_or(0);
         let mut contexts = self.session.contexts.handles_besides(current);

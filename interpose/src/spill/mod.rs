@@ -14,6 +14,7 @@ mod caches;
 mod exchange;
 mod gate;
 mod launches;
+mod lending;
 mod pages;
 mod physical;
 mod queries;
@@ -37,6 +38,7 @@ use book::SpillBook;
 use caches::CacheWatch;
 use gate::CallGate;
 use launches::{MoveBackoff, TensorExtents};
+use lending::LentBlocks;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -59,6 +61,7 @@ struct Spilling {
     adopts: AtomicBool,
     session: &'static Session,
     stock: HostStock,
+    lent: LentBlocks,
     room: CardRoom,
     peers: Peers,
     book: Mutex<SpillBook>,
@@ -89,6 +92,7 @@ pub fn start(session: &'static Session) -> Option<&'static dyn ReroutingLayer> {
         adopts: moves_ahead.into(),
         session,
         stock,
+        lent: LentBlocks::default(),
         room: CardRoom::default(),
         peers: Peers::default(),
         book: Mutex::default(),

@@ -4,7 +4,8 @@ use crate::abi::{AccessGrant, AllocationProperties, Handle, MemoryLocation, SUCC
 use crate::layers::calls;
 use gpumemtrace_pool::PAGE;
 
-/// The driver maps this much in the time that it takes for one page, and a copy of it lasts ten times as long.
+/// The driver maps this much of the card in the time that it takes for one page, and a copy of it lasts
+/// ten times as long. Mapping host pages takes about as long as copying them, whatever their size.
 pub const LARGEST_PIECE: u64 = 32 << 20;
 
 /// The pieces that whole pages are cut into. The driver maps no part of a handle, so having few sizes
@@ -80,7 +81,7 @@ impl OwnedPages {
         self.window
     }
 
-    pub fn close_window(&mut self) {
+    fn close_window(&mut self) {
         if let Some(start) = self.window.take() {
             calls::unmap(start, self.size);
             calls::unreserve(start..start + self.size);

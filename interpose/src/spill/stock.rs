@@ -103,10 +103,9 @@ impl HostStock {
         made.map(|()| taken)
     }
 
-    /// Keeps those on the host, and releases the card's.
+    /// Keeps those on the host, with their windows, and releases the card's.
     pub fn put_back(&self, all: impl IntoIterator<Item = OwnedPages>) {
-        for mut pages in all.into_iter().filter(|pages| pages.is_on_host) {
-            pages.close_window();
+        for pages in all.into_iter().filter(|pages| pages.is_on_host) {
             let shelf = &mut *lock(&self.shelf);
             shelf.in_use -= pages.size;
             shelf.idle.push(pages);
@@ -132,7 +131,10 @@ impl HostStock {
             let doubled = 2 * (shelf.held() + size);
             let is_allowed = self.allowance.claim(doubled, doubled).is_ok();
             match is_allowed.then(|| OwnedPages::on_host(device, size)) {
-                Some(Ok(pages)) => shelf.idle.push(pages),
+                Some(Ok(mut pages)) => {
+                    pages.window();
+                    shelf.idle.push(pages);
+                }
                 _ => shelf.orders.clear(),
             }
             true

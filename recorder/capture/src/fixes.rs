@@ -8,7 +8,7 @@ pub const FIX_VARIABLE: &str = "GPUMEMTRACE_FIX";
 pub const FORECAST_VARIABLE: &str = "GPUMEMTRACE_FIX_FORECAST";
 
 /// Each fix's name, and whether it can have modules as its target.
-const NAMES: [(&str, bool); 7] = [
+const NAMES: [(&str, bool); 8] = [
     ("recompute", true),
     ("offload", true),
     ("chunked_loss", true),
@@ -16,6 +16,7 @@ const NAMES: [(&str, bool); 7] = [
     ("no_grad", true),
     ("allocator", false),
     ("optimizer", false),
+    ("stream_weights", false),
 ];
 /// It keeps a definition small enough for the smallest ring.
 const LONGEST_FIX: usize = 1024;

@@ -4,6 +4,7 @@ use super::circumstances::Circumstances;
 use super::growth::Growth;
 use super::{Evidence, IdleHolder, NeighbourFault, Remedy, Room, remedies};
 use crate::SpillShortfall;
+use crate::spill_overlap::size_to_stream_with;
 use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_capture::{AllocFlags, MemoryKind};
 use gpumemtrace_model::facts::{Batch, Step};
@@ -50,6 +51,8 @@ pub struct Explanation {
     pub batch: Option<Batch>,
     pub spill: Option<SpillCost>,
     pub spill_shortfall: Option<SpillShortfall>,
+    /// The bound of spilling with which streaming the weights would hide the episode's copies.
+    pub streaming_size: Option<u64>,
     pub cause: Cause,
     /// Other causes that took a real part of the memory, with their bytes.
     pub contributing: Vec<(Cause, u64)>,
@@ -103,6 +106,7 @@ impl Explanation {
             forward_line: window.forward_line(failure.event.stack, failure.requested_bytes),
             spill: failure.spill().map(|episode| model.spill_cost(episode)),
             spill_shortfall: SpillShortfall::of(model, index, &remedies),
+            streaming_size: failure.spill().and_then(|it| size_to_stream_with(model, it, &anatomy)),
             cause,
             contributing,
             evidence,

@@ -22,6 +22,7 @@ mod remedies;
 mod room;
 mod sizing;
 mod spill_bound;
+mod spill_overlap;
 mod stale;
 mod suppressions;
 pub mod transfers;

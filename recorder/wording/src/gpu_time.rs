@@ -72,7 +72,7 @@ pub fn caveats(model: &Model, time: &GpuTime) -> Vec<String> {
         }),
         (speed > 0).then(|| format!("Bandwidth is a share of the card's {}.", rate(speed))),
         (time.idle > time.whole() / 10).then(|| {
-            "Timing slows each launch by a few microseconds, which adds to the idle time.".into()
+            "What timing adds to each launch is left out of the idle time, by estimate.".into()
         }),
         notes.no_times.as_ref().map(|reason| format!("Timing stopped early: {reason}.")),
         match &notes.no_counters {
@@ -195,7 +195,10 @@ pub(crate) fn evidence(finding: &Finding, sign: GpuSign, sampled: SampledSaving)
              one or two elements at a time."
         ),
         GpuSign::Layout => {
-            format!("cuDNN takes {time} in {within} to turn tensors to channels-last and back.")
+            let norms = if sampled.saved > sampled.time { ", and norms are slow" } else { "" };
+            format!(
+                "cuDNN takes {time} in {within} to turn tensors to channels-last and back{norms}."
+            )
         }
         GpuSign::Idle(cause) => {
             let times =
@@ -322,7 +325,7 @@ pub(crate) fn basis(sign: GpuSign) -> String {
         GpuSign::Float32 { speedup, .. } | GpuSign::Unaligned { speedup } => {
             format!("they get up to {speedup} times as fast, which is assumed for this chip")
         }
-        GpuSign::Layout => "the conversions' own time".into(),
+        GpuSign::Layout => "the conversions' time, and what batch norms and pooling gain".into(),
         GpuSign::Idle(IdleCause::Wait) => {
             "the idle time after each wait, up to that wait's length".into()
         }

@@ -39,6 +39,13 @@ pub(super) fn cost(episode: &SpillEpisode, cost: SpillCost) -> String {
     format!("Up to {} spilled to host memory, {lasted}.{moved} {lost}", Bytes(episode.most_bytes))
 }
 
+pub(super) fn streaming(size: u64) -> String {
+    format!(
+        "To have weights come while layers compute, use `run --spill {}G --fix=stream_weights`.",
+        size >> 30
+    )
+}
+
 /// Why spilling did not serve a request.
 pub(super) fn refusal(found: SpillShortfall) -> String {
     let SpillShortfall { limit, wanted, size_to_try } = found;

@@ -55,6 +55,7 @@ impl Verdict {
             // A peak's reason is a lower bound on what is known here.
             reasons.retain(|_| !matches!(found.evidence, Evidence::Peak { .. }));
             reasons.extend([spills::need(cost, found), spills::cost(episode, cost)]);
+            reasons.extend(found.streaming_size.map(spills::streaming));
         } else if let Some(pricing) =
             pricing.filter(|_| matches!(found.evidence, Evidence::Peak { .. }))
         {

@@ -1,57 +1,62 @@
 """What `--kernels time` costs, and how well it predicts."""
 
-from bench import GPU, PROGRAMS, benchmark, show, show_target
+import fcntl
+import os
+import subprocess
+import sys
 
-STEPS = 20
+from bench import CARD_PROGRAMS, GPU, PROGRAMS, ROOT, benchmark, show, show_target
+
+STEPS = 12
+MODELS = ("llama", "resnet", "unet", "bert", "vgg", "dit")
+CHANGES = ("unfused", "layout", "no_tensor_cores")
 
 
-def step_seconds(bench, model, *changes, steps=STEPS, timed_in=None):
-    env = {**bench.preload(timed_in), "GPUMEMTRACE_KERNELS": "time"} if timed_in else None
-    command = ["timeout", "150", "python3", PROGRAMS / "timed_models.py", model, steps, *changes]
-    return float(bench.run(command, env).stdout.split()[-1])
+def step_seconds(bench, jobs):
+    """Each job is a model, its steps, the folder to time it into, and changes. None is timed until all are ready."""
+
+    def start(model, steps, folder, *changes):
+        env = {**bench.preload(folder), "GPUMEMTRACE_KERNELS": "time"} if folder else {}
+        command = ["timeout", "500", sys.executable, PROGRAMS / "timed_models.py", model, str(steps), *changes]
+        return subprocess.Popen(command, env=os.environ | CARD_PROGRAMS | env, stdout=subprocess.PIPE, text=True)
+
+    with (ROOT / "tests/gpu/programs/turns.py").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        children = [start(*job) for job in jobs]
+        for child in children:
+            child.stdout.readline()
+    return [float((child.communicate()[0].split() or ["nan"])[-1]) for child in children]
 
 
 @benchmark(GPU, "torch", "transformers")
 def cost(bench):
     """A Llama step within the sample and over a longer run, beside torch.profiler with stacks."""
-    plain = step_seconds(bench, "llama")
-    peer = step_seconds(bench, "llama", "profiled") - plain
-    show("step", f"{plain * 1e3:.1f} ms", f"torch.profiler adds {peer * 1e3:.1f} ms")
-    for steps in (STEPS, 10 * STEPS):
-        added = step_seconds(bench, "llama", steps=steps, timed_in=f"{steps}-steps") - plain
-        show_target(f"added over {steps} steps / the profiler's", added / peer, at_most=0.5)
-    report = bench.run([bench.gpumemtrace, "report", "--time", f"{10 * STEPS}-steps"])
+    lengths = (2 * STEPS, 16 * STEPS)
+    jobs = [("llama", 2 * STEPS, None), ("llama", 2 * STEPS, None, "profiled")]
+    plain, profiled, *timed = step_seconds(bench, jobs + [("llama", it, f"{it}-steps") for it in lengths])
+    show("step", f"{plain * 1e3:.1f} ms", f"torch.profiler adds {(profiled - plain) * 1e3:.1f} ms")
+    for steps, seconds in zip(lengths, timed):
+        show_target(f"added over {steps} steps / the profiler's", (seconds - plain) / (profiled - plain), at_most=0.5)
+    report = bench.run([bench.gpumemtrace, "report", "--time", f"{lengths[-1]}-steps"])
     show_target("seconds for report --time", report.seconds, at_most=1)
 
 
-def follow(bench, model):
-    plain = step_seconds(bench, model)
-    step_seconds(bench, model, timed_in=model)
-    (time,) = (it["gpu_time"] for it in bench.processes(model))
-    first = next((it for it in time["findings"]), None)
-    if first:
-        print(f"  {first['text']}")
-    if not first or first["kind"] not in ("unfused", "layout", "no_tensor_cores"):
-        return show("first finding", first["kind"] if first else "none", "not followed: MISSED")
-    predicted = first["saves_seconds"] / time["steps"]
-    measured = plain - step_seconds(bench, model, first["kind"])
-    show(first["kind"], f"{measured * 1e3:.1f} ms", f"of {plain * 1e3:.1f}; predicted {predicted * 1e3:.1f}")
-    return show_target("error of the predicted saving", abs(measured / predicted - 1), at_most=0.3)
-
-
-@benchmark(GPU, "torch", "transformers")
-def llama(bench):
-    """The first finding of a Transformers model, followed."""
-    follow(bench, "llama")
-
-
-@benchmark(GPU, "torch", "torchvision")
-def resnet(bench):
-    """The first finding of a CNN, followed."""
-    follow(bench, "resnet")
-
-
-@benchmark(GPU, "torch", "diffusers")
-def unet(bench):
-    """The first finding of a diffusion model, followed."""
-    follow(bench, "unet")
+@benchmark(GPU, "torch", "transformers", "torchvision", "diffusers")
+def first_findings(bench):
+    """The first finding of two Transformers models, two CNNs and two diffusion models, followed."""
+    seconds = step_seconds(bench, [(it, STEPS, None) for it in MODELS] + [(it, STEPS, it) for it in MODELS])
+    plain, findings = dict(zip(MODELS, seconds)), {}
+    for model in MODELS:
+        (time,) = (it["gpu_time"] for it in bench.processes(model))
+        first = next(iter(time["findings"]), {"kind": "none"})
+        step = (time["busy_seconds"] + time["idle_seconds"]) / time["steps"]
+        show(model, f"{plain[model] * 1e3:.1f} ms", f"{step * 1e3:.1f} in the report, which finds {first['kind']}")
+        if first["kind"] in CHANGES:
+            findings[model] = first["kind"], first["saves_seconds"] / time["steps"]
+        else:
+            show("  that cannot be followed here", "MISSED")
+    followed = step_seconds(bench, [(model, STEPS, None, kind) for model, (kind, _) in findings.items()])
+    for (model, (kind, predicted)), seconds in zip(findings.items(), followed):
+        measured = plain[model] - seconds
+        show(f"{model}, {kind}: saved", f"{measured * 1e3:.1f} ms", f"predicted {predicted * 1e3:.1f}")
+        show_target("  error of the prediction", abs(measured / predicted - 1), at_most=0.3)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from bench import GPU, PROGRAMS, ROOT, benchmark, show, show_target
+from bench import CARD_PROGRAMS, GPU, PROGRAMS, benchmark, show, show_target
 
 TORCH_JOB, CUPY_JOB = (PROGRAMS / "spill" / name for name in ("torch_job.py", "cupy_job.py"))
 NEEDS = (GPU, "torch", "transformers", "accelerate", "diffusers")
@@ -29,17 +29,17 @@ class JobQueue(contextlib.ExitStack):
     def __init__(self, bench, seconds):
         super().__init__()
         self.bench, self.deadline = bench, time.monotonic() + seconds
-        self.children, self.importing, self.failures = {}, [], []
+        self.children, self.importing, self.failures, self.with_room = {}, [], [], {}
 
     def __exit__(self, *error):
         super().__exit__(*error)
         assert error[0] or not self.failures, self.failures
 
-    def add(self, *command, record=False, spill=False):
+    def add(self, *command, record=False, spill=False, fix=""):
         """Returns the job's name."""
-        words = [str(len(self.children)), *command[1:], "spill" if spill else "roomy"]
+        words = [str(len(self.children)), *command[1:], fix or ("spill" if spill else "roomy")]
         name = "-".join(words)
-        env = {"PYTHONPATH": str(ROOT / "tests/gpu/programs"), "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        env = {**CARD_PROGRAMS, "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "GPUMEMTRACE_FIX": fix}
         env |= (self.bench.preload(name) if record or spill else {}) | (SPILL if spill else {})
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         child = self.enter_context(subprocess.Popen([sys.executable, *command], env=os.environ | env, **pipes))
@@ -75,7 +75,7 @@ class JobQueue(contextlib.ExitStack):
 
     def compare(self, label, names, share_of, time_of):
         """Runs a job with room, and then with a fifth of its `share_of` too little. Returns both times and the figures."""
-        roomy = self.run(names[0])
+        roomy = self.with_room[names[0]] = self.with_room.get(names[0]) or self.run(names[0])
         spilled = roomy and self.run(names[1], roomy["peak"] - roomy[share_of] / 5)
         if not spilled:
             return None
@@ -101,21 +101,23 @@ def inference(bench):
     """8 GiB of Llama layers: two models in turn, four passes over one, and generation"""
     with JobQueue(bench, 240) as jobs:
         pairs = {name: jobs.pair(TORCH_JOB, name) for name in ["generation", *PEERS]}
+        streamed = {name: jobs.add(TORCH_JOB, name, spill=True, fix="stream_weights") for name in PEERS}
         peers = [(name, peer, jobs.add(TORCH_JOB, name, peer)) for name in PEERS for peer in PEERS[name]]
         if times := jobs.compare("generation", pairs["generation"], "weights", settled):
             spilled, with_room, roomy = times
             allowed = 1.3 * with_room + GENERATED_TOKENS * roomy["weights"] / 5 / roomy["link"]
             show_target("  over 1.3 times that, plus the link's time", spilled / allowed, at_most=1)
-        ours = {}
+        ours = {name: {} for name in PEERS}
         for name in PEERS:
-            if times := jobs.compare(name, pairs[name], "weights", settled):
-                ours[name] = times[0]
-                show_target("  over the time with room", times[0] / times[1], at_most=1.5)
+            for label, job in {"spilling": pairs[name][1], "with stream_weights": streamed[name]}.items():
+                if times := jobs.compare(f"{name}, {label}", (pairs[name][0], job), "weights", settled):
+                    ours[name][label] = times[0]
+                    show_target("  over the time with room", times[0] / times[1], at_most=1.5)
         for name, peer, job in peers:
             if figures := jobs.run(job):
                 show(f"{name} under {peer}", f"{settled(figures):.3f} s")
-                if name in ours:
-                    show_target("  spilling over that", ours[name] / settled(figures), at_most=1)
+                for label, seconds in ours[name].items():
+                    show_target(f"  {label}, over that", seconds / settled(figures), at_most=1)
 
 
 @benchmark(*NEEDS)

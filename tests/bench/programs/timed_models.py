@@ -1,10 +1,12 @@
 """timed_models.py MODEL STEPS [CHANGE...]: trains with random weights, and prints the seconds of a step."""
 
 import contextlib
+import importlib
 import sys
 import time
 
 import torch
+from turns import wait_for_turn
 
 name, steps, changes = sys.argv[1], int(sys.argv[2]), sys.argv[3:]
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -14,36 +16,64 @@ if "no_tensor_cores" in changes:
 
 
 def llama():
-    import transformers
-
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 6}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, use_cache=False))
+    model = library.LlamaForCausalLM(library.LlamaConfig(**sizes, use_cache=False))
     tokens = torch.randint(32000, (8, 1024), device=device)
     return model, lambda: model(tokens, labels=tokens).loss
 
 
 def resnet():
-    import torchvision
-
-    model = torchvision.models.resnet50()
+    model = library.resnet50()
     images = torch.randn(256, 3, 224, 224, device=device).to(memory_format=layout)
     return model, lambda: model(images).logsumexp(1).mean()
 
 
 def unet():
-    import diffusers
-
     blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
-    model = diffusers.UNet2DModel(64, block_out_channels=(128, 256), layers_per_block=1, **blocks)
+    model = library.UNet2DModel(64, block_out_channels=(128, 256), layers_per_block=1, **blocks)
     images = torch.randn(128, 3, 64, 64, device=device).to(memory_format=layout)
     times = torch.randint(1000, (128,), device=device)
     return model, lambda: torch.nn.functional.mse_loss(model(images, times).sample, images)
 
 
+def bert():
+    model = library.BertForMaskedLM(library.BertConfig(num_hidden_layers=4))
+    tokens = torch.randint(30000, (16, 512), device=device)
+    return model, lambda: model(tokens, labels=tokens).loss
+
+
+def vgg():
+    model = library.vgg13_bn()
+    images = torch.randn(128, 3, 192, 192, device=device).to(memory_format=layout)
+    return model, lambda: model(images).logsumexp(1).mean()
+
+
+def dit():
+    model = library.DiTTransformer2DModel(num_layers=4, sample_size=32, out_channels=4)
+    images = torch.randn(128, 4, 32, 32, device=device).to(memory_format=layout)
+    times = torch.randint(1000, (128,), device=device)
+    return model, lambda: torch.nn.functional.mse_loss(model(images, times, times).sample, images)
+
+
+# Each model's module, and the type that it computes in.
+library, precision = {
+    "llama": ("transformers.models.llama.modeling_llama", torch.bfloat16),
+    "resnet": ("torchvision.models", torch.bfloat16),
+    "unet": ("diffusers.models.unets.unet_2d", torch.bfloat16),
+    "bert": ("transformers.models.bert.modeling_bert", None),
+    "vgg": ("torchvision.models", torch.float16),
+    "dit": ("diffusers.models.transformers.dit_transformer_2d", torch.bfloat16),
+}[name]
+library = importlib.import_module(library)
+# Compiling takes long, and hardly uses the card.
+is_compiled = "unfused" in changes
+if not is_compiled:
+    print("ready", flush=True)
+    wait_for_turn()
 with torch.device(device):
     model, loss_of = globals()[name]()
 model.to(memory_format=layout)
-if "unfused" in changes:
+if is_compiled:
     model.compile()
 optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
@@ -51,7 +81,7 @@ optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 def train(steps):
     began = time.perf_counter()
     for _ in range(steps):
-        with torch.autocast(device, torch.bfloat16):
+        with torch.autocast(device, precision, enabled=bool(precision)):
             loss = loss_of()
         loss.backward()
         optimizer.step()
@@ -60,6 +90,11 @@ def train(steps):
     return (time.perf_counter() - began) / steps
 
 
+if is_compiled:
+    train(2)
+    torch.cuda.empty_cache()
+    print("ready", flush=True)
+    wait_for_turn()
 train(3)
 with torch.profiler.profile(with_stack=True) if "profiled" in changes else contextlib.nullcontext():
     seconds = train(steps)

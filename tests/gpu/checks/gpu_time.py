@@ -1,6 +1,8 @@
 """`--kernels` and `--contents`. With --keep, each check leaves its traces, and `report --time` of each."""
 
 import importlib.util
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness import EXAMPLES, PROGRAMS, Skipped, check, expect, expect_line, line_in, marked_line
@@ -20,15 +22,16 @@ CASES = {case: case for case in KINDS}
 NSIGHT_SAYS = {"uncoalesced": "uncoalesced global accesses", "bank_conflicts": "uncoalesced shared accesses"}
 # PyTorch brings cuDNN.
 COMPILERS = ["nvcc", "torch"]
-BUILT = {}
+BUILT, BUILDING = {}, threading.Lock()
+IN_TURN = ["flock", PROGRAMS / "turns.py"]
 
 
 def built(job, *flags):
-    """time_pairs.cu. The checks that need it run one at a time."""
-    if flags not in BUILT:
-        cudnn = Path(importlib.util.find_spec("nvidia.cudnn").submodule_search_locations[0])
-        paths = [f"-I{cudnn}/include", f"-L{cudnn}/lib", "-Xlinker", f"-rpath={cudnn}/lib"]
-        BUILT[flags] = job.nvcc(NATIVE, "-arch=native", *paths, "-l:libcublas.so.13", "-l:libcudnn.so.9", *flags)
+    cudnn = Path(importlib.util.find_spec("nvidia.cudnn").submodule_search_locations[0])
+    paths = [f"-I{cudnn}/include", f"-L{cudnn}/lib", "-Xlinker", f"-rpath={cudnn}/lib"]
+    with BUILDING:
+        if flags not in BUILT:
+            BUILT[flags] = job.nvcc(NATIVE, "-arch=native", *paths, "-l:libcublas.so.13", "-l:libcudnn.so.9", *flags)
     return BUILT[flags]
 
 
@@ -49,39 +52,44 @@ def findings(run):
 def expect_pair(job, case, command, place, env=None):
     """The bad twin has its finding at its line, and the good one has none."""
     mode = "counters" if case in COUNTED else "time"
-    bad, good = (timed(job, mode, [*command, case, twin], env) for twin in ("bad", "good"))
+    with ThreadPoolExecutor() as threads:
+        bad, good = threads.map(lambda twin: timed(job, mode, [*command, case, twin], env), ("bad", "good"))
     if case in COUNTED:
         expect("result with counters", bad.result, job.run([*command, case, "bad"], env=env).result)
     expect("findings", [it["kind"] for it in findings(bad)], [KINDS[case]])
-    expect_line(findings(bad)[0]["stack"], *place)
+    # A kernel's own line comes first, and then that of its launch.
+    (source, marker), stack = place, findings(bad)[0]["stack"]
+    kernel = findings(bad)[0]["kernels"][:3] if source == NATIVE else []
+    is_within = lambda it: any(name in (it.get("function") or "") for name in kernel)
+    expect_line([it for it in stack if not is_within(it)], source, marker)
     expect("the twin's findings", [it["text"] for it in findings(good)], [])
 
 
-@check(needs=COMPILERS, cases=CASES, exclusive=True, seconds=60)
+@check(needs=COMPILERS, cases=CASES, takes_turns=True, seconds=300)
 def native(job, case):
-    expect_pair(job, case, [built(job)], (NATIVE, case))
+    expect_pair(job, case, [*IN_TURN, built(job)], (NATIVE, case))
 
 
-@check(needs=COMPILERS, cases=CASES, exclusive=True, seconds=60)
+@check(needs=COMPILERS, cases=CASES, takes_turns=True, seconds=300)
 def pytorch(job, case):
     is_own = case in ("bank_conflicts", "untiled")
     env = {"OWN_KERNELS": built(job, "-shared", "-Xcompiler", "-fPIC")} if is_own else None
     expect_pair(job, case, ["python3", PYTORCH], (PYTORCH, "own" if is_own else case), env)
 
 
-@check(needs=[*COMPILERS, "ncu"], cases=COUNTED, exclusive=True, seconds=60)
+@check(needs=[*COMPILERS, "ncu"], cases=COUNTED, takes_turns=True, seconds=300)
 def findings_equal_those_of_nsight_compute(job, case):
     # The first two launches fill the blocks.
     nsight = ["ncu", "--section", "SourceCounters", "--launch-skip", 2, "--launch-count", 1]
     for twin in ("bad", "good"):
         command = [built(job), case, twin]
-        ours = {it["kind"] for it in findings(timed(job, "counters", command))} & set(NSIGHT_SAYS)
-        said = " ".join(job.run([*nsight, *command], label="ncu").stdout.split())
+        ours = {it["kind"] for it in findings(timed(job, "counters", [*IN_TURN, *command]))} & set(NSIGHT_SAYS)
+        said = " ".join(job.run([*IN_TURN, *nsight, *command], label="ncu").stdout.split())
         assert "Source Counters" in said, said
         expect(f"findings of the {twin} twin", ours, {kind for kind, words in NSIGHT_SAYS.items() if words in said})
 
 
-@check(needs=["torch"], cases={"eager": "mixed", "graph": "graph"}, exclusive=True, seconds=40)
+@check(needs=["torch"], cases={"eager": "mixed", "graph": "graph"}, takes_turns=True, seconds=300)
 def times_equal_those_of_a_profiler_that_starts_later(job, case):
     run = timed(job, "time", ["python3", PYTORCH, case, "bad", "profiled"])
     repeated = [it for it in run.process["gpu_time"]["sites"] if it["launches"] >= 10 and it["kernels"] != ["fill"]]
@@ -105,7 +113,7 @@ def native_contents(job):
     expect_contents(run, EXAMPLES / "loose_contents.c", wanted)
 
 
-@check(needs=["torch"], cases={"bad": "bad", "good": "good"}, seconds=40)
+@check(needs=["torch"], cases={"bad": "bad", "good": "good"}, takes_turns=True, seconds=300)
 def pytorch_contents(job, twin):
     run = job.compare(["python3", PYTORCH, "contents", twin], env={"GPUMEMTRACE_CONTENTS": "on"})
     expect_contents(run, PYTORCH, {kind: kind for kind in ("duplicate", "sparse", "wide") if twin == "bad"})

@@ -3,7 +3,7 @@
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import PROGRAMS, check, expect, marked_line
+from harness import PROGRAMS, ROOT, check, expect, marked_line
 
 SPILL = {"GPUMEMTRACE_SPILL": "12G", "GPUMEMTRACE_SPILL_MOVES": "on"}
 ALLOCATORS = {"default": "", "expandable": "expandable_segments:True", "async": "backend:cudaMallocAsync"}
@@ -51,6 +51,15 @@ def expect_same_and_back(name, roomy, run, unspilled):
     print(f"{name}: need {need / peak:.4f} of the peak; steps {ratios} of {usual:.4f} s; {episode}")
     assert abs(need - peak) <= peak / 50, f"the need is {need}, and the peak with room {peak}"
     assert min(ratios[1:4]) <= 1.1 and statistics.median(seconds[long_step + 3 :]) <= 1.1 * usual, ratios
+
+
+@check(needs=["torch"], exclusive=True)
+def streamed_weights(job):
+    command, env = ["python3", ROOT / "tests/torch/fixes/streamed.py"], {"PYTHONPATH": PROGRAMS}
+    roomy = job.run([*command, 0], env=env)
+    run = job.traced([*command, 512 + 290], env=env | SPILL | {"GPUMEMTRACE_FIX": "stream_weights"})
+    expect("results", run.stdout, roomy.stdout)
+    assert "applied stream_weights" in run.stderr and "ON HOST plain 0" not in run.stderr, run.stderr
 
 
 @check(needs=["nvcc"], exclusive=True)

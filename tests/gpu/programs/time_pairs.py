@@ -10,11 +10,15 @@ import sys
 import time
 
 import torch
+from turns import wait_for_turn
 
 SIDE, TURNS = 8192, 30
 case, is_bad = sys.argv[1], sys.argv[2] == "bad"
 torch.manual_seed(0)
 torch.set_float32_matmul_precision("highest" if case == "float32" and is_bad else "high")
+if case == "chain" and not is_bad:
+    import torch._inductor.compile_fx
+end_turn = wait_for_turn()
 x = torch.randn(SIDE, SIDE, device="cuda")
 
 
@@ -154,4 +158,6 @@ with torch.no_grad():
     step = CASES[case]()
     out = loop()
     figures = {"pid": os.getpid(), "kernel_seconds": profiled_seconds() if "profiled" in sys.argv else None}
-print("FIGURES", json.dumps({**figures, "result": out.cpu().double().sum().item()}))
+out = out.cpu()
+end_turn()
+print("FIGURES", json.dumps({**figures, "result": out.double().sum().item()}))

@@ -7,7 +7,7 @@ use super::sample::{GpuSample, is_kernel};
 use super::{FusionScope, GpuSign, SHORTEST_KERNEL, WorkTally};
 use gpumemtrace_capture::StackId;
 use gpumemtrace_model::{GpuActivity, Work};
-use gpumemtrace_trace::frameworks::kernel_names::KernelClass;
+use gpumemtrace_trace::frameworks::kernel_names::{KernelClass, is_slow_channels_first};
 use gpumemtrace_trace::frameworks::{self, torch};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -43,11 +43,12 @@ struct FusionTally {
     fused_bytes: u64,
 }
 
-pub(super) fn find(sample: &GpuSample) -> Vec<(GpuSign, WorkTally)> {
+/// `gap` is the idle time that comes with a launch.
+pub(super) fn find(sample: &GpuSample, gap: u64) -> Vec<(GpuSign, WorkTally)> {
     let mut tallies = BTreeMap::<FusionUnit, FusionTally>::new();
     let mut known = FxHashMap::default();
     for (unit, chain) in chains(sample) {
-        tallies.entry(unit.clone()).or_default().add(sample, &chain, &unit, &mut known);
+        tallies.entry(unit.clone()).or_default().add(sample, &chain, &unit, gap, &mut known);
     }
     let backward = tallies.remove(&FusionUnit::Backward).unwrap_or_default();
     let is_forward =
@@ -165,6 +166,7 @@ impl FusionTally {
         sample: &GpuSample,
         chain: &[ChainLink],
         unit: &FusionUnit,
+        gap: u64,
         known: &mut FxHashMap<(StackId, u64), bool>,
     ) {
         let (stretch, first) = (sample.stretch, chain[0].call);
@@ -201,7 +203,9 @@ impl FusionTally {
                     fused_bytes.saturating_add(block.bytes * if is_new { 1 } else { block.passes });
             }
         }
-        let Some((_, stack)) = earliest else { return };
+        // The compiler replaces such a norm, even if all that its chain writes is kept.
+        let norm = chain.iter().find(|it| is_slow_channels_first(&it.kernel.name.symbol));
+        let Some(stack) = earliest.map(|it| it.1).or(norm.map(|it| it.stack)) else { return };
         let bytes =
             chain.iter().map(|it| sample.argument_bytes(it.kernel)).fold(0, u64::saturating_add);
         let time: u64 = chain.iter().map(|it| it.kernel.duration).sum();
@@ -211,7 +215,8 @@ impl FusionTally {
             let compiled = sample.time_to_move(fused_bytes as f64).max(SHORTEST_KERNEL as f64);
             left = left.min(compiled / time as f64);
         }
-        let saved = (time as f64 * (1.0 - left)) as u64;
+        let gaps = gap.saturating_mul(chain.len() as u64 - 1);
+        let saved = ((time as f64 * (1.0 - left)) as u64).saturating_add(gaps);
         chain.iter().for_each(|it| self.work.add(it.kernel, sample.argument_bytes(it.kernel)));
         self.work.blame(stack, saved);
         self.work.saved += saved;

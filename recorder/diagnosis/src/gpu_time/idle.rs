@@ -1,7 +1,8 @@
 //! Why the GPU stood idle, and how far copies overlapped kernels.
 //!
 //! A host that had not waited would have been that far ahead, and could have kept the GPU busy for
-//! as long. So a wait is blamed for the idle time after it, up to its own length.
+//! as long. So a wait is blamed for the idle time after it, up to its own length. In the same way,
+//! the idle time that our own work on the host explains is left out.
 
 use super::sample::{GpuSample, is_kernel};
 use super::sites::crosses_a_link;
@@ -16,11 +17,15 @@ use std::sync::Arc;
 const CLOCK_ERROR: u64 = 20_000;
 /// A framework takes less than this to get from one launch to the next.
 const LONGEST_LAUNCH: u64 = 300_000;
+/// What CUPTI, and the recording of its tensors, add to a launch beyond what we measure.
+const UNMEASURED_COST: u64 = 5_000;
+/// A GPU takes this long between two kernels that are queued.
+const QUEUED_GAP: u64 = 1_500;
 /// What happens fewer times is no part of a loop.
 const FEWEST_TIMES: u64 = 3;
 const LEAST_SHARE: f64 = 0.05;
-/// Timing slows launches, so it takes more to blame them.
-const LEAST_SHARE_OF_LAUNCHES: f64 = 0.3;
+/// What timing adds to launches is partly an estimate, so it takes more to blame them.
+const LEAST_SHARE_OF_LAUNCHES: f64 = 0.2;
 
 #[derive(Clone)]
 pub struct IdleTime {
@@ -29,6 +34,8 @@ pub struct IdleTime {
     pub stack: StackId,
     pub time: u64,
     pub count: u64,
+    /// The time without its longest gaps, which a busy host may have made.
+    recurring: u64,
 }
 
 /// The busy time, and the idle time with the longest first. Warm-up is in neither.
@@ -36,10 +43,11 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
     let (stretch, sites) = (sample.stretch, sample.model.sites());
     let mut recurrences = FxHashMap::<StackId, u64>::default();
     stretch.calls.iter().for_each(|call| *recurrences.entry(call.stack).or_default() += 1);
-    let mut tallies = FxHashMap::<_, WorkTally>::default();
+    let mut tallies = FxHashMap::<_, (WorkTally, Vec<u64>)>::default();
     let mut blame = |cause, stack, time, count| {
         let line = (cause < IdleCause::Launches).then(|| sites.origin(stack, true));
-        let tally = tallies.entry((cause, line)).or_default();
+        let (tally, gaps) = tallies.entry((cause, line)).or_default();
+        gaps.push(time);
         (tally.time, tally.count) = (tally.time.saturating_add(time), tally.count + count);
         tally.blame(stack, time);
     };
@@ -47,7 +55,8 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
     let (mut busy, mut busy_until, mut kernels_until) = (0, sample.activities[0].start, 0);
     // The latest long wait, what it can still be blamed for, and whether it is yet to be counted.
     let (mut waiter, mut lead, mut is_fresh) = (StackId::NONE, 0, false);
-    let mut follows_first = false;
+    // How much further ahead the host would be without us.
+    let (mut follows_first, mut held_back, mut latest_call) = (false, 0u64, None);
     for (index, &activity) in sample.activities.iter().chain(&sample.next).enumerate() {
         let (call, stack) = (stretch.call_of(activity), stretch.stack_of(activity));
         while let Some(wait) =
@@ -55,11 +64,16 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
         {
             let waited = wait.times.end.min(kernels_until).saturating_sub(wait.times.start);
             let drained = wait.times.end.saturating_add(CLOCK_ERROR) >= kernels_until;
+            held_back = if drained { 0 } else { held_back };
             if drained && waited >= lead.max(CLOCK_ERROR) / 2 {
                 (waiter, lead, is_fresh) = (wait.stack, waited, true);
             }
         }
         let is_first = call.is_some_and(|call| call.is_first);
+        if let Some(call) = call.filter(|_| latest_call < activity.call && !is_first) {
+            held_back = held_back.saturating_add(call.added + UNMEASURED_COST);
+            latest_call = activity.call;
+        }
         let is_one_off =
             is_first || follows_first || call.is_some_and(|_| recurrences[&stack] < FEWEST_TIMES);
         let gap = activity.start.saturating_sub(busy_until);
@@ -67,12 +81,16 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
             if call.is_none_or(|call| call.time <= busy_until) {
                 blame(IdleCause::Queue, stack, gap, 1);
             } else {
+                let ours = gap.saturating_sub(QUEUED_GAP).min(held_back);
+                held_back -= ours;
+                let gap = gap - ours;
                 let hidden = gap.min(lead);
                 lead -= hidden;
                 if hidden > 0 {
                     blame(IdleCause::Wait, waiter, hidden, std::mem::take(&mut is_fresh).into());
                 }
                 let cause = match gap {
+                    ..=QUEUED_GAP => IdleCause::Queue,
                     ..LONGEST_LAUNCH => IdleCause::Launches,
                     _ if activity.work == GpuWork::CopyToGpu => IdleCause::Input,
                     _ if is_within_a_line(sample, activity) => IdleCause::Launches,
@@ -92,9 +110,12 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
         }
         follows_first = is_first;
     }
-    let idle = tallies.into_iter().map(|((cause, _), tally)| {
+    let idle = tallies.into_iter().map(|((cause, _), (tally, mut gaps))| {
+        gaps.sort_unstable();
+        let usual = gaps.iter().rev().skip(FEWEST_TIMES as usize - 1);
+        let recurring = usual.copied().fold(0, u64::saturating_add);
         let (stack, WorkTally { time, count, .. }) = (tally.stack(sample.model), tally);
-        IdleTime { cause, origin: sites.origin(stack, true), stack, time, count }
+        IdleTime { cause, origin: sites.origin(stack, true), stack, time, count, recurring }
     });
     let mut idle = Vec::from_iter(idle);
     idle.sort_by_key(|it| (Reverse(it.time), it.cause, it.stack));
@@ -123,7 +144,7 @@ pub(super) fn findings(idle: &[IdleTime], whole: f64) -> Vec<(GpuSign, WorkTally
         };
         let (count, time, stacks) = (it.count, it.time, [(it.stack, it.time)].into());
         let tally = WorkTally { count, time, saved: time, stacks, ..WorkTally::default() };
-        (count >= FEWEST_TIMES && time as f64 >= least * whole)
+        (count >= FEWEST_TIMES && it.recurring as f64 >= least * whole)
             .then_some((GpuSign::Idle(it.cause), tally))
     };
     idle.iter().filter_map(finding).collect()

@@ -3,7 +3,7 @@
 use super::sample::GpuSample;
 use super::{GpuSign, SHORTEST_KERNEL, WorkTally};
 use gpumemtrace_model::GpuActivity;
-use gpumemtrace_trace::frameworks::kernel_names::{KernelClass, MatrixUnit, needs_channels_first};
+use gpumemtrace_trace::frameworks::kernel_names::{self, KernelClass, MatrixUnit};
 
 const FIRST_WITH_TENSOR_CORES: u32 = 70;
 const FIRST_WITH_TF32: u32 = 80;
@@ -46,14 +46,23 @@ pub(super) fn find(sample: &GpuSample) -> Vec<(GpuSign, WorkTally)> {
     found
 }
 
-/// Less what a model in channels-last would take to convert for the kernels that cannot work so.
+/// With what norms and pooling gain in channels-last, and less what a model would then take to
+/// convert for the kernels that cannot work so. The factors are over the time to move the bytes once.
 fn conversions(sample: &GpuSample) -> WorkTally {
-    /// There and back, in both passes, each with a read and a write.
-    const TRIPS: f64 = 8.0;
+    const IN_CHANNELS_LAST: f64 = 2.7;
+    /// There and back, in both passes, each with a read and a write, at a sixth of the bandwidth.
+    const TRANSPOSING: f64 = 8.0 * 6.0;
     let mut tally = tally(sample, |it| it == KernelClass::Layout, |_| 0.0);
-    let others = sample.kernels().filter(|it| needs_channels_first(&it.name.symbol));
-    let bytes: f64 = others.map(|it| sample.argument_bytes(it) as f64).sum();
-    tally.saved = tally.saved.saturating_sub(sample.time_to_move(TRIPS * bytes) as u64);
+    let (mut gained, mut lost) = (0.0, 0.0);
+    for kernel in sample.kernels().filter(|_| tally.count > 0) {
+        let moving = sample.time_to_move(sample.argument_bytes(kernel) as f64);
+        if kernel_names::needs_channels_first(&kernel.name.symbol) {
+            lost += TRANSPOSING * moving;
+        } else if moving > 0.0 && kernel_names::is_slow_channels_first(&kernel.name.symbol) {
+            gained += kernel.duration as f64 - IN_CHANNELS_LAST * moving;
+        }
+    }
+    tally.saved = (tally.saved as f64 + gained.max(0.0) - lost) as u64;
     tally
 }
 

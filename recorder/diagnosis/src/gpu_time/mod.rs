@@ -136,7 +136,9 @@ impl GpuTime {
             findings: Vec::new(),
         };
         let whole = time.whole() as f64;
-        let mut found = fusion::find(&sample);
+        let gaps = time.waits.iter().filter(|it| it.cause >= IdleCause::Launches);
+        let gaps = gaps.map(|it| it.time).fold(0, u64::saturating_add);
+        let mut found = fusion::find(&sample, gaps / time.launches.max(1));
         found.extend(libraries::find(&sample));
         found.retain(|(_, it)| it.saved as f64 >= LEAST_SAVING * whole);
         found.extend(idle::findings(&time.waits, whole));

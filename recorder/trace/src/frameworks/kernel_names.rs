@@ -31,7 +31,10 @@ pub enum MatrixUnit {
 
 const STREAMING: &str = "elementwise_kernel native13reduce_kernel multi_tensor_apply_kernel \
     CatArrayBatchedCopy fused_dropout_kernel softmax_warp_ cunn_SoftMax layer_norm_kernel \
-    layer_norm_grad_input RowwiseMoments FusedParams ComputeInternalGradients GammaBetaBackward";
+    layer_norm_grad_input RowwiseMoments FusedParams ComputeInternalGradients GammaBetaBackward \
+    batch_norm_collect batch_norm_transform batch_norm_backward_";
+/// PyTorch takes these for float32 and float16, and its compiler fuses them all the same.
+const CUDNN_NORMS: &str = "bn_fw_ bn_bw_ batchnorm_fwtr batchnorm_bwtr";
 /// These touch little of their tensors, or are fused already.
 const NOT_STREAMING: &str = "index_elementwise scatter_gather FusedAdam FusedSgd FusedAdagrad";
 const MATRIX: &str = "_xmma_ cutlass nvjet_ _sdpa_ flash_fwd flash_bwd cit_convolve \
@@ -67,7 +70,9 @@ pub fn class(symbol: &str) -> KernelClass {
             MatrixUnit::Other
         };
         KernelClass::Matrix { is_convolution: has(CONVOLUTION) && !has("_sdpa_"), unit }
-    } else if has(STREAMING) && has(PYTORCH) && !has(NOT_STREAMING) {
+    } else if (has(STREAMING) && has(PYTORCH) && !has(NOT_STREAMING))
+        || (has(CUDNN_NORMS) && has("cudnn"))
+    {
         KernelClass::Streaming
     } else if has(PYTORCH) || has(LIBRARIES) {
         KernelClass::Library
@@ -79,6 +84,13 @@ pub fn class(symbol: &str) -> KernelClass {
 /// The kernel that begins PyTorch's GroupNorm, which on a GPU works only on channels-first tensors.
 pub fn needs_channels_first(symbol: &str) -> bool {
     symbol.contains("group_norm_kernel") && symbol.contains("RowwiseMoments")
+}
+
+/// Batch norms and pooling over channels-first tensors, which are much faster over channels-last.
+pub fn is_slow_channels_first(symbol: &str) -> bool {
+    let has = |parts: &str| parts.split_whitespace().any(|part| symbol.contains(part));
+    has("batch_norm_collect batch_norm_transform batch_norm_backward_ bn_fw_ bn_bw_ ard_nchw")
+        && !has("channels_last NHWC nhwc")
 }
 
 /// The name without its namespaces and arguments, unless those are what tells its kernels apart.

@@ -1,0 +1,93 @@
+"""streamed.py ROOM_MIB: serves a model of 294 MiB, and does to it all that streamed weights could get wrong.
+
+On a card it leaves ROOM_MIB free, unless that is 0. It prints a digest of each stage's results.
+"""
+
+import contextlib
+import copy
+import gc
+import hashlib
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import nn
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WIDTH, DEPTH = 1792, 12
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)
+        self.write = None
+
+    def forward(self, x):
+        if self.write:
+            self.write(self.up.weight)
+        return self.norm(x + self.down(self.up(x).relu()))
+
+
+def show(stage, *tensors):
+    print(stage, hashlib.sha256(b"".join(it.detach().cpu().numpy().tobytes() for it in tensors)).hexdigest())
+
+
+def count_on_host(model):
+    blocks = sys.modules.get("_gpumemtrace_fix.host_blocks")
+    return sum(map(blocks.holds, model.parameters())) if blocks else 0
+
+
+def serve(model, stage):
+    with torch.inference_mode(), kernels():
+        show(stage, *[model(batch) for _ in range(8)])
+    print(f"ON HOST {stage} {count_on_host(model)}", file=sys.stderr)
+
+
+def new_model(write=None):
+    with torch.device(DEVICE):
+        model = nn.Sequential(*[Layer() for _ in range(DEPTH)])
+    for layer in model:
+        layer.write = write
+    return model
+
+
+def infer(inputs):
+    with torch.no_grad():
+        return model(inputs)
+
+
+torch.manual_seed(0)
+batch, kernels = torch.randn(64, WIDTH, device=DEVICE), contextlib.nullcontext
+if DEVICE == "cpu":
+    import simulated_card
+    from simulated_kernels import Kernels as kernels
+
+    simulated_card.link_to_host()
+elif room := int(sys.argv[1]) << 20:
+    from ballast import leave_free
+
+    nn.functional.linear(batch, batch, batch[:, 0].contiguous()).relu().cpu()
+    leave_free(room)
+
+model = new_model()
+serve(model, "plain")
+for weight in model.parameters():
+    weight.data += 0.01  # as PEFT merges an adapter
+serve(model, "merged")
+show("state", *model.state_dict().values())
+show("outside", *[batch @ layer.up.weight for layer in model], copy.deepcopy(model[3]).up.weight)
+with ThreadPoolExecutor(3) as threads:
+    show("threads", *threads.map(infer, [batch * it for it in range(6)]))
+for layer in model[:6]:
+    layer.write = lambda weight: weight.mul_(1.01)
+serve(model, "written")
+for layer in model:
+    layer.write = None
+model(batch).square().sum().backward(inputs=[model[0].norm.weight])
+show("trained", model[0].norm.weight.grad, *model.parameters())
+print(f"ON HOST trained {count_on_host(model)}", file=sys.stderr)
+del model, weight, layer
+gc.collect()
+model = new_model(lambda weight: weight.data.mul_(1.01))
+serve(model, "written_through_data")
