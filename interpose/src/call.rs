@@ -326,7 +326,7 @@ impl Call<'_> {
     }
 
     #[inline]
-    pub fn event(&mut self, op: Op) -> Event {
+    fn event(&mut self, op: Op) -> Event {
         let LiveContext { id: context, device } = self.context();
         let Some(trace) = self.session.trace else { return Event::default() };
         let stack = self.stack_of(&op);

@@ -24,7 +24,6 @@ use activities::{FinishedWork, Subscription};
 use counted::CounterChoice;
 use gpumemtrace_capture::gpu::{ChipSpeeds, GpuNote, TimedStretch};
 use gpumemtrace_capture::{Definition, Event, GpuWork, NameId, Op};
-use smallvec::SmallVec;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -76,8 +75,6 @@ pub struct TimedCall {
     order: GpuOrder,
     /// It is its kernel's first, or we held it up.
     is_first: bool,
-    /// The nanoseconds that we took before it.
-    added: u64,
     counting: Option<(Counting, MutexGuard<'static, TimerBook>)>,
 }
 
@@ -102,7 +99,7 @@ pub fn around<'a>(
 ) -> Status {
     let timed = before(call, order);
     let status = run(call);
-    timed.into_iter().for_each(|timed| timed.after(call, SmallVec::new));
+    timed.into_iter().for_each(|timed| timed.after(call, &[]));
     status
 }
 
@@ -112,8 +109,8 @@ pub fn filled(status: Status) {
     if is_timing() && status == SUCCESS {
         with_call(Api::NONE, &|| status, |call| {
             let timer = timer().filter(|it| it.may_time(call))?;
-            let (order, is_first, added, counting) = (GpuOrder::Copy, false, 0, None);
-            TimedCall { timer, order, is_first, added, counting }.after(call, SmallVec::new);
+            let (order, is_first, counting) = (GpuOrder::Copy, false, None);
+            TimedCall { timer, order, is_first, counting }.after(call, &[]);
             Some(())
         });
     }
@@ -146,7 +143,6 @@ impl GpuTimer {
         if !self.may_time(call) {
             return None;
         }
-        let began = self.trace.now();
         // A capture may have opened while we waited for the lock.
         let mut book = Some(lock(&self.book)).filter(|_| self.may_time(call))?;
         let code = match order {
@@ -155,17 +151,16 @@ impl GpuTimer {
             GpuOrder::Copy => None,
         };
         let is_first = code.is_some_and(|it| !book.is_over && book.known.insert(it));
-        self.advance(&mut book, is_first, began);
+        self.advance(&mut book, is_first);
         book.open.as_ref()?;
         activities::take_last_call(true);
-        let mut timed = TimedCall { timer: self, order, is_first, added: 0, counting: None };
+        let mut timed = TimedCall { timer: self, order, is_first, counting: None };
         if let GpuOrder::Kernel(launch) = order {
             match self.count(&mut book, call, launch, &mut timed.is_first) {
                 Ok(counting) => timed.counting = counting.map(|it| (it, book)),
                 Err(reason) => self.stop_counting(&mut book, reason),
             }
         }
-        timed.added = self.trace.now().saturating_sub(began);
         Some(timed)
     }
 
@@ -176,8 +171,8 @@ impl GpuTimer {
     }
 
     /// Begins or ends a stretch, if one is due.
-    fn advance(&self, book: &mut TimerBook, is_new_kernel: bool, now: u64) {
-        let work = self.work.load(Relaxed);
+    fn advance(&self, book: &mut TimerBook, is_new_kernel: bool) {
+        let (work, now) = (self.work.load(Relaxed), self.trace.now());
         let is_first_call = book.steady_since.is_none();
         if is_new_kernel || is_first_call {
             book.steady_since = Some((work, now));
@@ -271,11 +266,10 @@ impl GpuTimer {
 }
 
 impl TimedCall {
-    /// `pointers` finds those among a kernel's arguments.
+    /// `pointers` are those among a kernel's arguments.
     #[cold]
-    pub fn after(self, call: &mut Call, pointers: impl FnOnce() -> SmallVec<[u64; 16]>) {
-        let Self { timer, order, is_first, added, counting } = self;
-        let (returned, pointers) = (timer.trace.now(), pointers());
+    pub fn after(self, call: &mut Call, pointers: &[u64]) {
+        let Self { timer, order, is_first, counting } = self;
         let kernel =
             if let GpuOrder::Kernel(launch) = order { Some(launch.kernel()) } else { None };
         let number = activities::take_last_call(!matches!(order, GpuOrder::Copy));
@@ -294,10 +288,8 @@ impl TimedCall {
         timer.work.fetch_add(1, Relaxed);
         let Some(number) = number else { return };
         let stack = call.stack();
+        call.note(Op::GpuCall { is_first, call: number });
         let (time, thread) = (timer.trace.now(), call.thread.id(timer.trace));
-        let (op, duration) =
-            (Op::GpuCall { is_first, call: number }, added + time.saturating_sub(returned));
-        timer.trace.write(&Event { duration, ..call.event(op) });
         for some in pointers.chunks(4) {
             let [first, second, third, fourth] =
                 std::array::from_fn(|at| some.get(at).copied().unwrap_or(0));

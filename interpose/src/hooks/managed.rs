@@ -35,7 +35,7 @@ pub fn launch(call: &mut Call, launch: KernelLaunch) -> Status {
     }
     if let Some(timed) = timed {
         let watcher = uses::watcher().filter(|_| call.succeeded());
-        timed.after(call, || watcher.map(|it| it.pointers(launch)).unwrap_or_default());
+        timed.after(call, &watcher.map(|it| it.pointers(launch)).unwrap_or_default());
     }
     call.status
 }

@@ -73,28 +73,37 @@ struct PieceExchange<'a> {
 }
 
 impl PieceExchange<'_> {
-    /// The pages of a piece that has just left are the cheapest, since they have their window.
-    fn pages_for(&mut self, size: u64, on_host: bool) -> Option<OwnedPages> {
+    fn size_of(&self, id: PieceId) -> u64 {
+        self.book.pieces[&id].pages.size
+    }
+
+    /// Takes a waiting piece, with the pages for it. Those that another has just left are the cheapest, so
+    /// a piece waits for any of its size that are in `leaving`.
+    fn next_move(&mut self, lane: &mut CopyLane, leaving: &[u64]) -> Option<(PieceId, OwnedPages)> {
+        let (to_host, room) = (lane.to_host, self.room);
+        let sizes = Vec::from_iter(lane.waiting.iter().map(|&id| self.size_of(id)));
         let (vacated, stock) = (&mut self.book.vacated, &self.spilling.stock);
-        match vacated.iter().position(|it| (it.is_on_host, it.size) == (on_host, size)) {
-            Some(index) => return Some(vacated.swap_remove(index)),
-            None => stock.put_back(vacated.extract_if(.., |it| it.is_on_host == on_host)),
+        let fitting = || sizes.iter().enumerate().filter(|it| to_host || *it.1 as i64 <= room);
+        let left = |size| vacated.iter().position(|it| (it.is_on_host, it.size) == (to_host, size));
+        if let Some((at, pages)) = fitting().find_map(|(at, &size)| Some((at, left(size)?))) {
+            return lane.waiting.remove(at).zip(Some(vacated.swap_remove(pages)));
         }
-        match on_host {
+        let count = |all: &[u64], size| all.iter().filter(|&&it| it == size).count();
+        let (at, &size) = fitting().find(|it| count(&sizes, *it.1) > count(leaving, *it.1))?;
+        stock.put_back(vacated.extract_if(.., |it| it.is_on_host == to_host));
+        let pages = match to_host {
             true => stock.take(self.device, [size].into_iter(), size).ok()?.pop(),
             false => OwnedPages::on_card(self.device, size),
-        }
+        }?;
+        lane.waiting.remove(at).zip(Some(pages))
     }
 
     /// Begins as many copies as there are pages for.
-    fn fill(&mut self, lane: &mut CopyLane) {
+    fn fill(&mut self, lane: &mut CopyLane, leaving: &[u64]) {
         while lane.under_way.len() < COPIES_UNDER_WAY
-            && let Some(&id) = lane.waiting.front()
-            && let size = self.book.pieces[&id].pages.size
-            && (lane.to_host || size as i64 <= self.room)
-            && let Some(mut target) = self.pages_for(size, lane.to_host)
+            && let Some((id, mut target)) = self.next_move(lane, leaving)
         {
-            lane.waiting.pop_front();
+            let size = target.size;
             match self.begin_copy(id, &mut target, lane.stream) {
                 Some((places, work)) => {
                     self.room += if lane.to_host { size as i64 } else { -(size as i64) };
@@ -176,7 +185,12 @@ impl PieceExchange<'_> {
 
     fn run(&mut self, lanes: &mut [CopyLane; 2]) {
         loop {
-            lanes.iter_mut().for_each(|lane| self.fill(lane));
+            let [out, back] = lanes;
+            self.fill(out, &[]);
+            // With none under way, those that wait to leave may never get host pages.
+            let waiting = out.waiting.iter().copied().filter(|_| !out.under_way.is_empty());
+            let leaving = out.under_way.iter().map(|it| it.id).chain(waiting);
+            self.fill(back, &Vec::from_iter(leaving.map(|id| self.size_of(id))));
             if lanes.iter().all(|lane| lane.under_way.is_empty()) {
                 return;
             }

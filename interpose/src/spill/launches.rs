@@ -25,6 +25,8 @@ const MOST_DOUBLINGS: u32 = 4;
 /// After a failure the program is left alone for this many times as long as it took, and then some.
 const PAUSE_FACTOR: u32 = 4;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+/// Of shared memory. A reduction takes less.
+const SMALLEST_TILES: u32 = 16 << 10;
 
 /// Keeps attempts at moves that come to nothing from taking the program's time.
 #[derive(Default)]
@@ -97,7 +99,9 @@ impl Spilling {
         let is_wanted = self.is_watching() || (is_captured && self.moves_ahead);
         let words = (is_wanted && kernel != 0).then(|| launch.words()).flatten();
         let pieces = words.map(|words| self.operands(&words, is_captured)).unwrap_or_default();
-        let may_stay = || lock(&self.trials).may_stay(kernel);
+        // Such a kernel works in tiles, and takes ten to a hundred times as long over the link.
+        let is_tiled = launch.shape.shared_bytes >= SMALLEST_TILES;
+        let may_stay = || if is_tiled { 0 } else { lock(&self.trials).may_stay(kernel) };
         let on_trial = if is_captured { 0 } else { self.bring(kernel, pieces, may_stay) };
         let _pass = self.gate.enter();
         let work = (on_trial > 0).then(|| TimedWork::begin(stream)).flatten();

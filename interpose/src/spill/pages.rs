@@ -49,9 +49,12 @@ impl OwnedPages {
             .filter(|&place| calls::has_pages(&AllocationProperties::pinned(place)))
             .peekable();
         places.peek().ok_or("that needs a driver for CUDA 12.2 or later")?;
-        places.find_map(|place| Self::new(device, size, place)).ok_or(
+        let mut pages = places.find_map(|place| Self::new(device, size, place)).ok_or(
             "the driver gives no more host memory (in Docker it may need --cap-add SYS_NICE)",
-        )
+        )?;
+        // This takes as long as a copy, so it is done once, and if possible ahead.
+        pages.window();
+        Ok(pages)
     }
 
     pub fn map_at(&self, address: u64) -> Status {

@@ -131,10 +131,7 @@ impl HostStock {
             let doubled = 2 * (shelf.held() + size);
             let is_allowed = self.allowance.claim(doubled, doubled).is_ok();
             match is_allowed.then(|| OwnedPages::on_host(device, size)) {
-                Some(Ok(mut pages)) => {
-                    pages.window();
-                    shelf.idle.push(pages);
-                }
+                Some(Ok(pages)) => shelf.idle.push(pages),
                 _ => shelf.orders.clear(),
             }
             true

@@ -385,7 +385,6 @@ operations! {
         after: u64 as Address,
     },
     /// A call gave the GPU work while it was being timed. Each has a number of its own.
-    /// The event's duration is the time that we took over it, beside CUPTI's within the driver.
     GpuCall = 120 {
         /// It is the first launch of its kernel.
         is_first: bool as Trait,

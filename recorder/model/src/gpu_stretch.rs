@@ -31,8 +31,6 @@ pub struct WorkOrder {
     pub position: u64,
     /// When it returned.
     pub time: u64,
-    /// What recording it took, outside the driver.
-    pub added: u64,
     pub stack: StackId,
     /// It is a kernel's first launch, or was held up for the counters.
     pub is_first: bool,
@@ -155,9 +153,7 @@ impl StretchReader {
                 self.by_number.insert(call, stretch.calls.len());
                 self.latest.insert(event.thread, stretch.calls.len());
                 let (blocks, counters) = (Vec::new(), dictionary.gpu.counters.get(&call).copied());
-                let added = event.duration.min(LARGEST_FIGURE);
-                let order = WorkOrder { position, time, added, stack, is_first, blocks, counters };
-                stretch.calls.push(order);
+                stretch.calls.push(WorkOrder { position, time, stack, is_first, blocks, counters });
             }
             Op::GpuArguments { first, second, third, fourth } => {
                 [first, second, third, fourth]

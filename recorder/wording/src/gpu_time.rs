@@ -321,7 +321,9 @@ pub(crate) fn advice(finding: &Finding, model: &Model, sign: GpuSign, is_torch: 
 
 pub(crate) fn basis(sign: GpuSign) -> String {
     match sign {
-        GpuSign::Unfused { .. } => "fused, they take only the time that their bytes need".into(),
+        GpuSign::Unfused { .. } => {
+            "fused, they take the time that their bytes need, and leave no gaps".into()
+        }
         GpuSign::Float32 { speedup, .. } | GpuSign::Unaligned { speedup } => {
             format!("they get up to {speedup} times as fast, which is assumed for this chip")
         }

@@ -16,6 +16,8 @@ use std::sync::Arc;
 /// A kernel of the program's own that uses this share of the bandwidth only streams through its blocks.
 const STREAMING_SHARE: f64 = 0.3;
 const LONGEST_OWN_CHAIN: usize = 64;
+/// A model makes about this many launches for each one in its chains.
+const LAUNCHES_PER_LINK: f64 = 1.5;
 
 /// What one change would fuse.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,20 +45,26 @@ struct FusionTally {
     fused_bytes: u64,
 }
 
-/// `gap` is the idle time that comes with a launch.
-pub(super) fn find(sample: &GpuSample, gap: u64) -> Vec<(GpuSign, WorkTally)> {
+/// `gaps` is the idle time between launches that came too slowly.
+pub(super) fn find(sample: &GpuSample, gaps: u64) -> Vec<(GpuSign, WorkTally)> {
     let mut tallies = BTreeMap::<FusionUnit, FusionTally>::new();
     let mut known = FxHashMap::default();
     for (unit, chain) in chains(sample) {
-        tallies.entry(unit.clone()).or_default().add(sample, &chain, &unit, gap, &mut known);
+        tallies.entry(unit.clone()).or_default().add(sample, &chain, &unit, &mut known);
     }
     let backward = tallies.remove(&FusionUnit::Backward).unwrap_or_default();
     let is_forward =
         |unit: &FusionUnit| matches!(unit, FusionUnit::Model(_) | FusionUnit::Function(..));
     let forward: u64 = tallies.iter().filter(|it| is_forward(it.0)).map(|it| it.1.work.saved).sum();
+    let launches = sample.kernels().count().max(1) as f64;
     let finding = |(unit, mut tally): (FusionUnit, FusionTally)| {
         if is_forward(&unit) {
             tally.take_share(&backward, tally.work.saved as f64 / forward.max(1) as f64);
+        }
+        // A compiled model also makes the launches between its chains sooner.
+        if let FusionUnit::Model(_) = unit {
+            let share = (LAUNCHES_PER_LINK * tally.work.count as f64 / launches).min(1.0);
+            tally.work.saved = tally.work.saved.saturating_add((gaps as f64 * share) as u64);
         }
         let scope = match unit {
             FusionUnit::Model(_) => FusionScope::Model,
@@ -166,7 +174,6 @@ impl FusionTally {
         sample: &GpuSample,
         chain: &[ChainLink],
         unit: &FusionUnit,
-        gap: u64,
         known: &mut FxHashMap<(StackId, u64), bool>,
     ) {
         let (stretch, first) = (sample.stretch, chain[0].call);
@@ -215,8 +222,7 @@ impl FusionTally {
             let compiled = sample.time_to_move(fused_bytes as f64).max(SHORTEST_KERNEL as f64);
             left = left.min(compiled / time as f64);
         }
-        let gaps = gap.saturating_mul(chain.len() as u64 - 1);
-        let saved = ((time as f64 * (1.0 - left)) as u64).saturating_add(gaps);
+        let saved = (time as f64 * (1.0 - left)) as u64;
         chain.iter().for_each(|it| self.work.add(it.kernel, sample.argument_bytes(it.kernel)));
         self.work.blame(stack, saved);
         self.work.saved += saved;

@@ -17,8 +17,10 @@ use std::sync::Arc;
 const CLOCK_ERROR: u64 = 20_000;
 /// A framework takes less than this to get from one launch to the next.
 const LONGEST_LAUNCH: u64 = 300_000;
-/// What CUPTI, and the recording of its tensors, add to a launch beyond what we measure.
-const UNMEASURED_COST: u64 = 5_000;
+/// Timing and recording take this part of the host's time between two launches, up to this much.
+/// Both grow with the depth of the stack, as the program's own time does.
+const OWN_COST_DIVISOR: u64 = 2;
+const MOST_OWN_COST: u64 = 20_000;
 /// A GPU takes this long between two kernels that are queued.
 const QUEUED_GAP: u64 = 1_500;
 /// What happens fewer times is no part of a loop.
@@ -70,8 +72,9 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
             }
         }
         let is_first = call.is_some_and(|call| call.is_first);
-        if let Some(call) = call.filter(|_| latest_call < activity.call && !is_first) {
-            held_back = held_back.saturating_add(call.added + UNMEASURED_COST);
+        if let Some(at @ 1..) = activity.call.filter(|_| latest_call < activity.call && !is_first) {
+            let interval = stretch.calls[at].time.saturating_sub(stretch.calls[at - 1].time);
+            held_back += (interval / OWN_COST_DIVISOR).min(MOST_OWN_COST);
             latest_call = activity.call;
         }
         let is_one_off =

@@ -136,9 +136,8 @@ impl GpuTime {
             findings: Vec::new(),
         };
         let whole = time.whole() as f64;
-        let gaps = time.waits.iter().filter(|it| it.cause >= IdleCause::Launches);
-        let gaps = gaps.map(|it| it.time).fold(0, u64::saturating_add);
-        let mut found = fusion::find(&sample, gaps / time.launches.max(1));
+        let gaps = time.waits.iter().find(|it| it.cause == IdleCause::Launches);
+        let mut found = fusion::find(&sample, gaps.map_or(0, |it| it.time));
         found.extend(libraries::find(&sample));
         found.retain(|(_, it)| it.saved as f64 >= LEAST_SAVING * whole);
         found.extend(idle::findings(&time.waits, whole));

@@ -6,6 +6,7 @@ use gpumemtrace_capture::ledger::Block;
 use gpumemtrace_model::looks::Keeper;
 use gpumemtrace_model::{TensorKind, Work};
 use gpumemtrace_predict::scenario::{Life, ReplayedPass};
+use gpumemtrace_trace::frameworks::lies_in;
 use gpumemtrace_trace::symbols::blame;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -88,7 +89,7 @@ impl Situation<'_> {
 
     pub fn is_made_in(&self, life: &Life, part_of_path: &str) -> bool {
         let frames = self.model.symbols().python_stack(self.scenario().stack_facts(life).stack);
-        frames.iter().filter_map(|it| it.file.as_deref()).any(|it| it.contains(part_of_path))
+        frames.iter().filter_map(|it| it.file.as_deref()).any(|it| lies_in(it, part_of_path))
     }
 
     /// The innermost line of the user's that led to a tensor.

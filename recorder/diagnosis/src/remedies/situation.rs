@@ -10,6 +10,7 @@ use gpumemtrace_predict::scenario::{Life, Scenario};
 use gpumemtrace_predict::{
     RepeatedLayer, ScenarioOutline, StepReplay, model_being_loaded, tree_of,
 };
+use gpumemtrace_trace::frameworks::lies_in;
 use gpumemtrace_trace::frameworks::torch_training::{ModelLibrary, TrainingLoop};
 use gpumemtrace_trace::symbols::{Frame, Role, blame};
 use gpumemtrace_trace::total;
@@ -109,7 +110,7 @@ impl<'a> Situation<'a> {
     }
 
     pub fn runs_in(&self, part_of_path: &str) -> bool {
-        self.files().any(|file| file.contains(part_of_path))
+        self.files().any(|file| lies_in(file, part_of_path))
     }
 
     /// Whether a function of the user's with this name is in its [stack](Self::stack).
@@ -237,7 +238,7 @@ impl<'a> Situation<'a> {
         let frames = self.model.symbols().python_stack(self.scenario().stack_facts(life).stack);
         // PyTorch's own operators can be written in Python.
         let is_operator = |it: &Frame| {
-            it.role != Role::User && it.file.as_deref().is_none_or(|it| it.contains("/torch/"))
+            it.role != Role::User && it.file.as_deref().is_none_or(|it| lies_in(it, "/torch/"))
         };
         frames.iter().find(|it| !is_operator(it)).filter(|it| it.role == Role::User)?.location()
     }

@@ -3,7 +3,7 @@
 use crate::Facts;
 use gpumemtrace_capture::index::holdings::StackHolding;
 use gpumemtrace_capture::{AllocatorId, StackId};
-use gpumemtrace_trace::frameworks::{Work, jax, torch, transformers};
+use gpumemtrace_trace::frameworks::{Work, jax, lies_in, torch, transformers};
 use gpumemtrace_trace::symbols::{Frame, FrameKind, backward_operator};
 use std::borrow::Cow;
 
@@ -41,7 +41,7 @@ fn of_frames(frames: &[Cow<Frame>]) -> Work {
     let does = |wanted: &Work| shown.contains(wanted);
     let is_constructor = |frame: &&Cow<Frame>| {
         frame.function.as_deref() == Some("__init__")
-            && !frame.file.as_deref().is_some_and(|file| file.contains("/torch/"))
+            && !frame.file.as_deref().is_some_and(|file| lies_in(file, "/torch/"))
     };
     match [Work::Backward, Work::Forward, Work::Optimizer, Work::Model].into_iter().find(does) {
         _ if backward_operator(frames).is_some() => Work::Backward,

@@ -1,6 +1,6 @@
 //! JAX.
 
-use super::{Framework, OutsideView, PoolAdvice, PoolFacts, Work};
+use super::{Framework, OutsideView, PoolAdvice, PoolFacts, Work, lies_in};
 
 pub(super) const JAX: Framework = Framework {
     packages: "jax jaxlib",
@@ -40,8 +40,8 @@ pub fn is_its_pool(allocator: &str) -> bool {
 /// Flax makes each weight in `param`, and Optax its state in a function called `init_fn`.
 pub fn work(function: &str, file: &str) -> Option<Work> {
     match function {
-        "param" if file.contains("/flax/") => Some(Work::Model),
-        "init_fn" if file.contains("/optax/") => Some(Work::Optimizer),
+        "param" if lies_in(file, "/flax/") => Some(Work::Model),
+        "init_fn" if lies_in(file, "/optax/") => Some(Work::Optimizer),
         _ => None,
     }
 }

@@ -125,6 +125,13 @@ pub(crate) fn package_of(path: &str) -> Option<&str> {
     path.rsplit_once("-packages/")?.1.split('/').next()
 }
 
+/// Whether a file's path has this part, leaving out the environment that it is installed in. People
+/// name those after packages.
+pub fn lies_in(path: &str, part: &str) -> bool {
+    const FOLDER_END: &str = "-packages";
+    path[path.rfind("-packages/").map_or(0, |at| at + FOLDER_END.len())..].contains(part)
+}
+
 /// The part of a training step that some code stands for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
 #[serde(rename_all = "snake_case")]

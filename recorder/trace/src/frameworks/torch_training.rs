@@ -1,5 +1,7 @@
 //! How PyTorch's operators behave under the remedies, and how a program asks for each remedy.
 
+use super::lies_in;
+
 /// What matters about an operator when a step is changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum OperatorKind {
@@ -121,19 +123,19 @@ pub fn is_training_step(function: &str) -> bool {
 
 /// Whether a file is PEFT's, whose models train only a few small weights.
 pub fn trains_adapters(file: &str) -> bool {
-    file.contains("/peft/")
+    lies_in(file, "/peft/")
 }
 
 /// Whether a file is of a library that shards a model's state over ranks.
 pub fn shards_state(file: &str) -> bool {
-    file.contains("torch/distributed/fsdp/") || file.contains("/deepspeed/runtime/zero/")
+    file.contains("torch/distributed/fsdp/") || lies_in(file, "/deepspeed/runtime/zero/")
 }
 
 /// Whether a file is of an optimizer whose state is small already.
 pub fn has_lean_state(file: &str) -> bool {
     file.contains("adafactor")
-        || file.contains("/bitsandbytes/optim/")
-        || file.contains("/torchao/")
+        || lies_in(file, "/bitsandbytes/optim/")
+        || lies_in(file, "/torchao/")
 }
 
 /// What runs the training loop, which decides how a remedy is spelled.
@@ -157,7 +159,7 @@ impl TrainingLoop {
             ("/trl/", "the trainer's config"),
             ("/sentence_transformers/", "the trainer's arguments"),
         ];
-        let runs = |folder: &str| files.iter().any(|file| file.contains(folder));
+        let runs = |folder: &str| files.iter().any(|file| lies_in(file, folder));
         if runs("/transformers/trainer.py") {
             let known = ARGUMENTS.into_iter().find(|it| runs(it.0));
             Self::Trainer { arguments: known.map_or("TrainingArguments", |it| it.1) }
@@ -192,7 +194,7 @@ impl ModelLibrary {
             ("/timm/models/", ModelLibrary::Timm),
             ("/torch_geometric/", ModelLibrary::Geometric),
         ];
-        let found = FOLDERS.into_iter().find(|it| files.iter().any(|file| file.contains(it.0)));
+        let found = FOLDERS.into_iter().find(|it| files.iter().any(|file| lies_in(file, it.0)));
         found.map_or(Self::Other, |it| it.1)
     }
 }
@@ -204,4 +206,23 @@ pub fn has_liger_loss(file: &str) -> bool {
                           olmo3 phi3 qwen2 qwen2_vl qwen2_5_vl qwen3 qwen3_moe qwen3_vl smollm3";
     let folder = file.split_once("/transformers/models/").and_then(|it| it.1.split('/').next());
     MODELS.split_whitespace().any(|model| folder == Some(model))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{ModelLibrary, TrainingLoop, trains_adapters};
+
+    #[test]
+    fn an_environments_name_says_nothing_of_the_job() {
+        for name in ["peft", "diffusers", "trl"] {
+            let file = |it| format!("/opt/envs/{name}/lib/python3.12/site-packages/{it}");
+            let files =
+                ["transformers/trainer.py", "transformers/models/t5/modeling_t5.py"].map(file);
+            let files = files.each_ref().map(String::as_str);
+            assert!(!trains_adapters(files[0]) && trains_adapters(&file("peft/peft_model.py")));
+            assert_eq!(ModelLibrary::of(&files), ModelLibrary::Transformers);
+            let arguments = "TrainingArguments";
+            assert_eq!(TrainingLoop::of(&files), TrainingLoop::Trainer { arguments });
+        }
+    }
 }

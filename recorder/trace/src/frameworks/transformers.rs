@@ -1,6 +1,6 @@
 //! Hugging Face Transformers. Its lines are the model's own, so it is no framework to hide.
 
-use super::{LibraryCache, Work};
+use super::{LibraryCache, Work, lies_in};
 
 /// Model code that was downloaded with its weights.
 pub(crate) const REMOTE_CODE_FOLDER: &str = "/transformers_modules/";
@@ -8,7 +8,7 @@ pub(crate) const REMOTE_CODE_FOLDER: &str = "/transformers_modules/";
 pub fn work(function: &str, file: &str) -> Option<Work> {
     let loads = matches!(function, "from_pretrained" | "_init_weights")
         || file.ends_with("transformers/core_model_loading.py")
-        || (function == "load_file" && file.contains("/safetensors/"));
+        || (function == "load_file" && lies_in(file, "/safetensors/"));
     loads.then_some(Work::Model)
 }
 
@@ -23,7 +23,7 @@ pub fn generates(file: &str) -> bool {
 /// Whether a file is one of TRL's trainers that run a chosen and a rejected answer as one batch.
 pub fn trains_on_pairs(file: &str) -> bool {
     let name = file.rsplit('/').next().and_then(|name| name.strip_suffix("_trainer.py"));
-    file.contains("/trl/") && matches!(name, Some("dpo" | "cpo" | "orpo" | "reward"))
+    lies_in(file, "/trl/") && matches!(name, Some("dpo" | "cpo" | "orpo" | "reward"))
 }
 
 /// Whether a model with modules of these classes divides its loss by the labels of all the batches
