@@ -433,3 +433,14 @@ fn emptying_the_cache_makes_no_context_on_another_gpu() {
     assert_lines(&run, &[STARTS]);
     assert_eq!(run.stdout(), "0 0\n");
 }
+
+/// Recorded in an environment with `torch` in its path, where the model's layers passed for steps of a leak.
+#[test]
+fn a_model_that_moves_in_every_pass_is_offered_streaming() {
+    let trace = common::repository().join("fixtures/traces/spilled_passes.gmt");
+    assert_eq!(common::report(&trace)["ooms"].as_array().unwrap().last().unwrap()["cause"], "peak");
+    let text = common::report_text(&trace);
+    let first_screen = Vec::from_iter(text.lines().take(24).map(str::trim)).join(" ");
+    assert!(first_screen.contains("`run --spill 8G --fix=stream_weights`"), "{text}");
+    assert!(!text.contains("Growing"), "{text}");
+}

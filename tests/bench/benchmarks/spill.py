@@ -101,18 +101,18 @@ def inference(bench):
     """8 GiB of Llama layers: two models in turn, four passes over one, and generation"""
     with JobQueue(bench, 240) as jobs:
         pairs = {name: jobs.pair(TORCH_JOB, name) for name in ["generation", *PEERS]}
-        streamed = {name: jobs.add(TORCH_JOB, name, spill=True, fix="stream_weights") for name in PEERS}
+        streamed = {name: jobs.add(TORCH_JOB, name, spill=True, fix="stream_weights") for name in pairs}
         peers = [(name, peer, jobs.add(TORCH_JOB, name, peer)) for name in PEERS for peer in PEERS[name]]
-        if times := jobs.compare("generation", pairs["generation"], "weights", settled):
-            spilled, with_room, roomy = times
-            allowed = 1.3 * with_room + GENERATED_TOKENS * roomy["weights"] / 5 / roomy["link"]
-            show_target("  over 1.3 times that, plus the link's time", spilled / allowed, at_most=1)
-        ours = {name: {} for name in PEERS}
-        for name in PEERS:
-            for label, job in {"spilling": pairs[name][1], "with stream_weights": streamed[name]}.items():
-                if times := jobs.compare(f"{name}, {label}", (pairs[name][0], job), "weights", settled):
-                    ours[name][label] = times[0]
-                    show_target("  over the time with room", times[0] / times[1], at_most=1.5)
+        ours = {name: {} for name in pairs}
+        for name, (with_room, spilled) in pairs.items():
+            for label, job in {"spilling": spilled, "with stream_weights": streamed[name]}.items():
+                if times := jobs.compare(f"{name}, {label}", (with_room, job), "weights", settled):
+                    ours[name][label], usual, roomy = times
+                    if name == "generation":
+                        allowed = 1.3 * usual + GENERATED_TOKENS * roomy["weights"] / 5 / roomy["link"]
+                        show_target("  over 1.3 times that, plus the link's time", times[0] / allowed, at_most=1)
+                    else:
+                        show_target("  over the time with room", times[0] / usual, at_most=1.5)
         for name, peer, job in peers:
             if figures := jobs.run(job):
                 show(f"{name} under {peer}", f"{settled(figures):.3f} s")
@@ -127,7 +127,7 @@ def training(bench):
         every, one = (jobs.pair(TORCH_JOB, name) for name in ("training", "long_batch"))
         turns = [False, True, True, False]
         small = [jobs.add(TORCH_JOB, "small_training", record=True, spill=it) for it in turns]
-        if times := jobs.compare("every step", every, "peak", lambda it: statistics.mean(it["seconds"][4:])):
+        if times := jobs.compare("every step", every, "peak", lambda it: statistics.mean(it["seconds"][6:])):
             show_target("  over the time with room", times[0] / times[1], at_most=2)
         if times := jobs.compare("one long batch", one, "peak", lambda it: it["seconds"][-1]):
             show_target("  over the time with room", times[0] / times[1], at_most=5)

@@ -49,7 +49,7 @@ def passes():
 
 def generation():
     model, words = llama(22), tokens(1, 16)
-    return 4, lambda _: [model.generate(words, do_sample=False, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)]
+    return 3, lambda _: [model.generate(words, do_sample=False, min_new_tokens=16, max_new_tokens=16, pad_token_id=0)]
 
 
 def trainer(steps, model, shape_of):

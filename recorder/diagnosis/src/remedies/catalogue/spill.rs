@@ -4,6 +4,7 @@ use super::offload::link_speed;
 use super::{Ladder, Offer, ladder};
 use crate::remedies::{Proposal, Results, Situation};
 use crate::spill_bound::spill_size_for;
+use crate::usual_step_duration;
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_capture::ledger::spill_reserve;
 use gpumemtrace_model::Failure;
@@ -13,6 +14,8 @@ use serde_json::json;
 
 /// The share of the room that tensors are taken to fill. The cache's holes have the rest.
 const FILLED: f64 = 0.9;
+/// Bytes a nanosecond. On a fast link, mapping the host's pages takes longer than copying them.
+const FASTEST_MOVE: f64 = 25.0;
 
 struct SpillToHost {
     on_card: u64,
@@ -49,17 +52,22 @@ impl Offer for SpillToHost {
         let about = if self.at_most > self.on_host { "at least" } else { "about" };
         // It comes back for the forward pass, and again for the backward pass and the update.
         let (crossings, unit) = if job.is_training() { (2.0, "step") } else { (1.0, "pass") };
-        let speed = link_speed(job);
-        let milliseconds = (crossings * self.on_host as f64 / speed / 1e6).ceil();
-        // Waits and remapping come on top of the copies, so this is no figure for the step's time.
-        let instruction = format!(
+        let moving = crossings * self.on_host as f64 / link_speed(job).min(FASTEST_MOVE);
+        let milliseconds = (moving / 1e6).ceil();
+        let mut instruction = format!(
             "Run it under `gpumemtrace run --spill {size}`, with no edit. By the replay {about} {} waits on the host; \
-             the size is a bound with a margin. Copying that at {speed} GB/s takes {milliseconds} ms a {unit}, \
-             and the whole slowdown is unmeasured.",
+             the size is a bound with a margin. Moving that adds {about} {milliseconds} ms a {unit}.",
             Bytes(self.on_host)
         );
+        if job.model.uses_pytorch() && !job.is_training() {
+            instruction +=
+                " For inference, add --fix=stream_weights: weights then come while layers compute.";
+        }
+        // An earlier step says nothing of the time of a larger one.
+        let step = usual_step_duration(job.model).filter(|_| job.is_training() && !job.has_grown());
         Proposal {
             details: json!({ "size": size, "host_bytes": self.on_host, "copy_seconds": milliseconds / 1e3 }),
+            slowdown: step.map(|it| moving / it as f64),
             is_slow: true,
             ..Proposal::new("spill", Results::Same, format!("run --spill {size}"), instruction)
         }
