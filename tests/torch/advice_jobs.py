@@ -197,13 +197,14 @@ def own_loop(make=lambda: layers(32, 6)):
     optimizer = torch.optim.SGD(model.parameters())
     batch = lowered("the batch size", 8)
     assert 8 // batch == said(r"run (\d+) times as many batches", 1)
+    checkpointed = said(r"The first (\d+) would do", len(model)) if told("torch.utils.checkpoint.checkpoint(") else 0
     for length in (4, 4, 64):
         optimizer.zero_grad()
         for x in torch.randn(8, 32, length).mT.contiguous().split(batch):
             with torch.autocast("cpu", torch.bfloat16, enabled=told('torch.autocast("cuda", torch.bfloat16)')):
-                for layer in model if told("torch.utils.checkpoint.checkpoint(") else ():
+                for layer in model[:checkpointed]:
                     x = checkpoint(layer, x, use_reentrant=False)
-                loss = (x if x.requires_grad else model(x)).float().square().mean()
+                loss = (model[checkpointed:] if checkpointed else model)(x).float().square().mean()
             (loss / said(r"divide each mean loss by (\d+)", 1)).backward()
         optimizer.step()
     show_gradients(optimizer)

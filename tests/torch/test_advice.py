@@ -22,6 +22,10 @@ CASES = [
     ("nearest_neighbours", 413, "waste", "!no_broadcast"),
     ("language_model", 707, "peak", "!checkpointing"),
     ("own_loop", 525, "peak", "!checkpointing smaller_batch mixed_precision"),
+    ("own_loop", 110, "peak", "!checkpointing+smaller_batch"),
+    # A batch of 1 would be enough alone, if the job did not cut it from the whole one.
+    ("own_loop", 140, "peak", "!checkpointing+smaller_batch"),
+    ("saved_activations", 100, "peak", "!smaller_batch+mixed_precision+offload"),
     ("batch_norm", 544, "peak", "checkpointing smaller_batch"),
     ("large_state", 1223, "peak", "!fused adafactor"),
     ("trainer_activations", 1059, "peak", "!checkpointing smaller_batch mixed_precision"),
@@ -137,7 +141,7 @@ def follow(rig, job, cap, remedy):
         assert found == pytest.approx(result(rig.run(job, env=UNRECORDED)), rel=max(tolerance, 1e-6))
 
 
-@pytest.mark.parametrize(("job", "room", "cause", "followed"), CASES, ids=[case[0] for case in CASES])
+@pytest.mark.parametrize(("job", "room", "cause", "followed"), CASES, ids=[f"{it[0]}-{it[1]}" for it in CASES])
 def test_the_advice_works(rig, job, room, cause, followed):
     expected = result(rig.run((JOBS, job), env=UNRECORDED))
     card = CONTEXT + room * MIB

@@ -3,10 +3,10 @@
 use super::{Ladder, Offer, ladder};
 use crate::remedies::{Proposal, Results, Situation};
 use gpumemtrace_capture::{PassFlags, PassKind, StackId};
-use gpumemtrace_model::TensorKind;
 use gpumemtrace_model::facts::Pass;
 use gpumemtrace_model::facts::program::ModuleTree;
-use gpumemtrace_predict::scenario::{INSTANT, Scenario};
+use gpumemtrace_model::{TensorKind, Work};
+use gpumemtrace_predict::scenario::{INSTANT, Life, NEVER, Scenario};
 use gpumemtrace_predict::{Alteration, Turn};
 use gpumemtrace_trace::frameworks::torch_training::{ModelLibrary, TrainingLoop};
 use gpumemtrace_trace::frameworks::transformers::counts_accumulated_labels;
@@ -59,9 +59,11 @@ pub(super) fn offer(job: &Situation) -> Ladder {
         None => (LARGEST_DIVISOR, halvings(LARGEST_DIVISOR).collect()),
     };
     let shares = sizes.into_iter().map(|size| size as f64 / of as f64);
+    let prepared = library_option(job).is_none().then(|| prepared_data(job.scenario()));
+    let whole = prepared.into_iter().flatten().chain(job.after_the_loop());
     let unbatched = Rc::new(Unbatched {
         stacks: if is_evaluation { job.gathering_stacks() } else { FxHashSet::default() },
-        serials: job.after_the_loop().iter().map(|it| it.serial).collect(),
+        serials: whole.map(|it| it.serial).collect(),
     });
     let form =
         |share| SmallerBatch { share, is_evaluation, training_batch, unbatched: unbatched.clone() };
@@ -109,27 +111,11 @@ impl Offer for SmallerBatch {
         let counts_images = !is_pipeline(job) || job.runs_in("/autoencoders/");
         let recorded = job.batch.map(|it| it.size).filter(|_| counts_images);
         let batch = recorded.map(|batch| (batch as f64 * share).round() as u64);
-        let option = match (job.training_loop, job.library) {
-            (TrainingLoop::Trainer { .. }, _) if self.is_evaluation && !generates(job) => {
-                "per_device_eval_batch_size"
-            }
-            (TrainingLoop::Trainer { .. }, _) if !self.is_evaluation => {
-                "per_device_train_batch_size"
-            }
-            _ if job.runs_in("/transformers/pipelines/") => "the pipeline's batch_size",
-            _ if generates(job) => "the prompts in each call of generate()",
-            _ if decodes_frames(job) => "the pipeline's decode_chunk_size",
-            _ if is_pipeline(job) => "the images in each call of the pipeline",
-            (TrainingLoop::Lightning, _) => "the DataLoader's batch_size",
-            _ if self.is_evaluation && job.runs_in("/sentence_transformers/cross_encoder/") => {
-                "the batch_size of predict()"
-            }
-            (_, ModelLibrary::SentenceTransformers) if self.is_evaluation => {
-                "the batch_size of encode()"
-            }
-            _ if self.is_evaluation && !job.only_infers() => "the evaluation's batch size",
-            _ => "the batch size",
-        };
+        let option =
+            library_option(job).unwrap_or(match self.is_evaluation && !job.only_infers() {
+                true => "the evaluation's batch size",
+                false => "the batch size",
+            });
         let (title, mut instruction) = match batch.zip(recorded) {
             Some((batch, recorded)) if self.is_evaluation => (
                 format!("batch of {batch} in place of {recorded}"),
@@ -179,6 +165,36 @@ impl Offer for SmallerBatch {
             ..Proposal::new("smaller_batch", results, title, instruction + ".")
         }
     }
+}
+
+/// What sets the batch, where a library makes the batches.
+fn library_option(job: &Situation) -> Option<&'static str> {
+    let is_evaluation = !job.is_training();
+    Some(match (job.training_loop, job.library) {
+        (TrainingLoop::Trainer { .. }, _) if !is_evaluation => "per_device_train_batch_size",
+        (TrainingLoop::Trainer { .. }, _) if !generates(job) => "per_device_eval_batch_size",
+        _ if job.runs_in("/transformers/pipelines/") => "the pipeline's batch_size",
+        _ if generates(job) => "the prompts in each call of generate()",
+        _ if decodes_frames(job) => "the pipeline's decode_chunk_size",
+        _ if is_pipeline(job) => "the images in each call of the pipeline",
+        (TrainingLoop::Lightning, _) => "the DataLoader's batch_size",
+        _ if is_evaluation && job.runs_in("/sentence_transformers/cross_encoder/") => {
+            "the batch_size of predict()"
+        }
+        (_, ModelLibrary::SentenceTransformers) if is_evaluation => "the batch_size of encode()",
+        _ => return None,
+    })
+}
+
+/// The data that the program has ready when it calls the model. It may well cut the smaller batches
+/// from that, so a "yes" must not count on its shrinking. After a pass with no backward pass, data
+/// cannot be told from that pass's results.
+fn prepared_data(scenario: &Scenario) -> impl Iterator<Item = &Life> {
+    let ends = scenario.passes.iter().map(|it| Some(it.backward?.1));
+    let gaps = std::iter::once(Some(0.0)).chain(ends).zip(&scenario.passes);
+    let begun = gaps.filter(|(_, pass)| pass.start <= scenario.failure.unwrap_or(NEVER));
+    let made = begun.filter_map(|(since, pass)| Some(scenario.born_between(since?, pass.start)));
+    made.flat_map(|it| &scenario.lives[it]).filter(|it| it.work == Work::Other)
 }
 
 fn decodes_frames(job: &Situation) -> bool {
