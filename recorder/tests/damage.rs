@@ -124,6 +124,30 @@ fn a_capped_trace_keeps_its_live_blocks_its_peak_and_a_timeline() {
 }
 
 #[test]
+fn events_without_a_ledger_are_those_of_a_replay() {
+    let (whole, capped) = (TraceBuilder::default(), TraceBuilder::with_size_cap(256 << 10));
+    let [whole, capped] = [whole, capped].map(|builder| build(builder, 100_000));
+    let mut runs = chunks(&whole).into_iter().filter(|it| it.0.kind == ChunkKind::EVENTS);
+    let mut damaged = whole.clone();
+    damaged[runs.nth(1).unwrap().1.end - 9] ^= 1;
+    for trace in [whole, capped, damaged].map(|bytes| open(&bytes)) {
+        let (mut replay, mut all) = (Replay::new(&trace, &mut ()), Vec::new());
+        while let Some((event, ledger)) = replay.step(&mut ()) {
+            let is_recorded = !matches!(event.op, Op::Gap { .. });
+            all.extend(is_recorded.then_some((ledger.position() - 1, *event)));
+        }
+        assert!(trace.events(0..u64::MAX).eq(all.iter().copied()));
+        for position in [0, 65_535, 65_536, 100_000, 199_990, 200_002] {
+            let wanted = position..position + 20;
+            let within = all.iter().copied().filter(|it| wanted.contains(&it.0));
+            assert!(trace.events(wanted.clone()).eq(within), "{position}");
+            let later = all.iter().find(|it| it.1.time > position * 1000).map(|it| it.0);
+            assert_eq!(trace.position_after(position * 1000), later);
+        }
+    }
+}
+
+#[test]
 fn a_newer_format_is_refused_by_name() {
     let mut bytes = build(TraceBuilder::default(), 1);
     bytes[8] = 99;

@@ -18,10 +18,10 @@ fn assert_adds_up(model: &Model, anatomy: &Anatomy, blocks: &[Block], name: &str
         let rows = anatomy.parts.iter().filter(|part| part.category == kind);
         assert_eq!(rows.map(|it| it.bytes).sum::<u64>(), anatomy.categories[&kind], "{name}");
     }
-    let in_rows = anatomy.parts.iter().flat_map(|part| &part.blocks).map(|it| it.size).sum();
+    assert_eq!(anatomy.parts.iter().map(|part| part.blocks).sum::<usize>(), blocks.len(), "{name}");
     let by_site = model.sites().group(blocks).iter().map(|site| site.bytes).sum();
     let by_module = model.parts(blocks, Grouping::Module).into_values().sum();
-    assert_eq!([anatomy.bytes(), in_rows, by_site, by_module], [in_use; 4], "{name}");
+    assert_eq!([anatomy.bytes(), by_site, by_module], [in_use; 3], "{name}");
 }
 
 #[test]

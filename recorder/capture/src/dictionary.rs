@@ -3,7 +3,7 @@
 use crate::ModuleCall;
 use crate::definition::*;
 use crate::fixes::{FixForecast, FixOutcome};
-use crate::{Allocator, AllocatorId};
+use crate::{Allocator, AllocatorId, StackMap};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -29,7 +29,8 @@ pub struct Dictionary {
     allocators: BTreeMap<AllocatorId, Allocator>,
     names: FxHashMap<NameId, String>,
     frames: FxHashMap<FrameId, RecordedFrame>,
-    stacks: FxHashMap<StackId, Stack>,
+    stacks: StackMap<Stack>,
+    stack_count: usize,
     module_calls: FxHashMap<ModuleCallId, ModuleCall>,
     in_modules: FxHashMap<StackId, ModuleCallId>,
     kernels: BTreeMap<u32, crate::KernelDefinition>,
@@ -57,7 +58,10 @@ impl Dictionary {
             Definition::Module(module) => _ = self.modules.insert(module.id, module),
             Definition::Name(id, name) => _ = self.names.insert(id, name),
             Definition::Frame(id, frame) => _ = self.frames.insert(id, frame),
-            Definition::Stack(stack) => _ = self.stacks.insert(stack.id, stack),
+            Definition::Stack(stack) => {
+                self.stack_count +=
+                    usize::from(self.stacks.slot(stack.id).replace(stack).is_none());
+            }
             Definition::Allocator(allocator) => _ = self.allocators.insert(allocator.id, allocator),
             Definition::CoverageGap(name) => push_once(&mut self.coverage_gaps, name),
             Definition::Notice(text) => push_once(&mut self.notices, text),
@@ -137,8 +141,12 @@ impl Dictionary {
     }
 
     /// Every stack that is defined, in no particular order.
-    pub fn stack_ids(&self) -> impl ExactSizeIterator<Item = StackId> + '_ {
-        self.stacks.keys().copied()
+    pub fn stack_ids(&self) -> impl Iterator<Item = StackId> + '_ {
+        self.stacks.iter().map(|(id, _)| id)
+    }
+
+    pub fn stack_count(&self) -> usize {
+        self.stack_count
     }
 
     /// The calls of PyTorch's modules that a stack lies within, innermost first.
@@ -151,7 +159,7 @@ impl Dictionary {
 
     /// The one number of all the stacks that have these frames, whichever modules they lie within.
     pub fn plain_stack(&self, id: StackId) -> StackId {
-        let stack = self.in_modules.get(&id).and_then(|_| self.stacks.get(&id));
+        let stack = self.in_modules.get(&id).and_then(|_| self.stacks.get(id));
         stack.map_or(id, |stack| stack.base)
     }
 
@@ -159,13 +167,13 @@ impl Dictionary {
     pub fn stack(&self, id: StackId) -> Vec<FrameId> {
         let mut frames = Vec::with_capacity(USUAL_STACK_DEPTH);
         let mut wanted = usize::MAX;
-        let mut next = self.stacks.get(&id);
+        let mut next = self.stacks.get(id);
         while let Some(stack) = next.filter(|_| wanted > 0 && frames.len() < MAX_STACK_DEPTH) {
             let shared = stack.shared as usize;
             let own = wanted.saturating_sub(shared).min(stack.frames.len());
             frames.extend_from_slice(&stack.frames[stack.frames.len() - own..]);
             wanted = wanted.min(shared);
-            next = self.stacks.get(&stack.base).filter(|base| base.id < stack.id);
+            next = self.stacks.get(stack.base).filter(|base| base.id < stack.id);
         }
         frames.truncate(MAX_STACK_DEPTH);
         frames

@@ -23,6 +23,7 @@ mod module_call;
 mod raw;
 pub mod record;
 pub mod ring;
+mod stack_map;
 mod values;
 pub mod writer;
 
@@ -38,4 +39,5 @@ pub use kinds::*;
 pub use look_part::{LinkKind, LookPart, Reach};
 pub use module_call::ModuleCall;
 pub use raw::RawEvent;
+pub use stack_map::StackMap;
 pub use values::{Bytes, parse_choice, parse_duration, parse_size, parse_size_setting};

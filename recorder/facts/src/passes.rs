@@ -127,7 +127,8 @@ impl PassFinder {
         let (work, thread) = (facts.work(event.stack), event.thread);
         let is_bystander = work == Work::Other && self.open.is_some_and(|it| it.thread != thread);
         let goes_on = self.open.is_some_and(|it| it.work == work);
-        if is_bystander || (goes_on && (!allocates || work == Work::Backward)) {
+        let ends_nothing = !allocates && self.open.is_none();
+        if is_bystander || ends_nothing || (goes_on && (!allocates || work == Work::Backward)) {
             return;
         }
         let (stack, first) = (facts.stack(event.stack), event.stack);

@@ -66,7 +66,7 @@ fn changed_parts(sides: &[Vec<Inventory>; 2]) -> Vec<PartChange> {
     for (side, processes) in sides.iter().enumerate() {
         for it in processes.iter().filter(|it| it.anatomy.is_telling()) {
             let (facts, mut labels) = (it.model.facts(), FxHashMap::default());
-            for block in it.anatomy.parts.iter().flat_map(|part| &part.blocks) {
+            for block in &it.blocks {
                 let label = || it.model.label((block.stack, block.is_tensor()), Grouping::Module);
                 let label = || (facts.work(block.stack) == Work::Forward).then(label);
                 let module = labels.entry(block.stack).or_insert_with(label).clone();

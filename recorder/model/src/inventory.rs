@@ -1,6 +1,7 @@
 //! Some blocks that are live at one moment: their sites, what keeps those, and what they are.
 
 use super::{Anatomy, Model, Moment, Site, SiteKeepers, Snapshot};
+use gpumemtrace_capture::ledger::Block;
 
 pub struct Inventory<'a> {
     pub model: &'a Model,
@@ -8,6 +9,7 @@ pub struct Inventory<'a> {
     pub sites: Vec<Site>,
     pub keepers: SiteKeepers<'a>,
     pub anatomy: Anatomy,
+    pub(crate) blocks: Vec<Block>,
 }
 
 impl Model {
@@ -19,6 +21,7 @@ impl Model {
             sites: self.sites.group(snapshot.blocks()),
             keepers: self.keepers_by_site(snapshot.blocks(), kept_at),
             anatomy: self.anatomy(snapshot.blocks(), snapshot.position),
+            blocks: snapshot.blocks().copied().collect(),
         }
     }
 
@@ -30,6 +33,7 @@ impl Model {
         }
         let (sites, keepers) = (self.top_sites(), self.keepers_at_peak());
         let (position, anatomy) = (self.ledger().peak().position, self.anatomy_at_peak().clone());
-        Inventory { model: self, position, sites, keepers, anatomy }
+        let blocks = self.ledger().blocks_at_peak().filter(|it| it.is_in_use()).copied().collect();
+        Inventory { model: self, position, sites, keepers, anatomy, blocks }
     }
 }

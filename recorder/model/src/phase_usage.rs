@@ -62,7 +62,9 @@ impl Model {
         if new.is_empty() {
             return Vec::new();
         }
-        let parts = self.anatomy(new, ledger.position()).parts.into_iter();
-        parts.filter(|it| !matches!(it.place, Place::Library(_))).flat_map(|it| it.blocks).collect()
+        let (anatomy, blocks) = self.anatomy_with_blocks(new, ledger.position());
+        let parts = anatomy.parts.iter().zip(blocks);
+        let own = parts.filter(|(part, _)| !matches!(part.place, Place::Library(_)));
+        own.flat_map(|(_, blocks)| blocks).copied().collect()
     }
 }

@@ -2,15 +2,16 @@
 
 use gpumemtrace_capture::index::holdings::Amount;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{StackId, ThreadId};
+use gpumemtrace_capture::{StackId, StackMap, ThreadId};
 use gpumemtrace_facts::{Facts, Work};
 use gpumemtrace_trace::symbols::{Frame, FrameKind, Role, Symbols, backward_operator, blame};
 use gpumemtrace_trace::text::shortened;
 use gpumemtrace_trace::{PerStack, frameworks};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
+use std::collections::hash_map::Entry;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// What the stacks of one site have in common. It can be compared between traces.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -189,12 +190,14 @@ pub struct Sites {
     symbols: Arc<Symbols>,
     /// Of what is no tensor, and of tensors.
     origins: [PerStack<Arc<Origin>>; 2],
+    /// Equal origins are one object, so that their addresses can stand for them.
+    distinct: Mutex<FxHashSet<Arc<Origin>>>,
 }
 
 impl Sites {
     pub(super) fn new(symbols: Arc<Symbols>, facts: Arc<Facts>) -> Self {
         let origins = std::array::from_fn(|_| PerStack::new(symbols.dictionary()));
-        Self { facts, symbols, origins }
+        Self { facts, symbols, origins, distinct: Mutex::default() }
     }
 
     pub fn symbols(&self) -> &Symbols {
@@ -213,7 +216,13 @@ impl Sites {
                 && self.facts.work(stack) == Work::Backward;
             let (line, caller) = (line.map(plain), caller.map(plain));
             let is_earlier = self.symbols.dictionary().is_before_recording(stack);
-            Arc::new(Origin { line, caller, library, is_backward, is_earlier })
+            let origin = Origin { line, caller, library, is_backward, is_earlier };
+            let mut distinct = self.distinct.lock().unwrap_or_else(PoisonError::into_inner);
+            distinct.get(&origin).cloned().unwrap_or_else(|| {
+                let origin = Arc::new(origin);
+                distinct.insert(origin.clone());
+                origin
+            })
         };
         self.origins[usize::from(is_tensor)].get(stack, find).clone()
     }
@@ -243,40 +252,61 @@ impl Sites {
 
     /// The blocks by site, largest first.
     pub fn group<'a>(&self, blocks: impl IntoIterator<Item = &'a Block>) -> Vec<Site> {
-        let mut stacks: FxHashMap<_, (u64, u64, ThreadId)> = FxHashMap::default();
-        for block in blocks {
-            // One line is one part of its site, whichever layers ran it.
-            let stack = self.symbols.dictionary().plain_stack(block.stack);
-            let sum = stacks.entry((stack, block.is_tensor())).or_default();
-            *sum = (sum.0.saturating_add(block.size), sum.1 + 1, block.thread);
+        // One line is one part of its site, whichever layers ran it.
+        let stacks = sums(blocks, |stack| self.symbols.dictionary().plain_stack(stack));
+        let mut sites: FxHashMap<*const Origin, Site> = FxHashMap::default();
+        for StackSum { stack, is_tensor, amount, thread } in stacks {
+            let site = Site { thread, ..self.site(stack, is_tensor, amount.bytes, amount.blocks) };
+            match sites.entry(Arc::as_ptr(&site.origin)) {
+                Entry::Occupied(known) => known.into_mut().absorb(site),
+                Entry::Vacant(place) => _ = place.insert(site),
+            }
         }
-        Site::merge(stacks.into_iter().map(|((id, is_tensor), (bytes, count, thread))| Site {
-            thread,
-            ..self.site(id, is_tensor, bytes, count)
-        }))
+        Site::merge(sites.into_values())
     }
 }
 
 /// Bytes and blocks for each stack, with tensors apart.
 pub fn by_stack<'a>(
     blocks: impl IntoIterator<Item = &'a Block>,
-) -> FxHashMap<(StackId, bool), (u64, u64)> {
-    let mut stacks: FxHashMap<_, (u64, u64)> = FxHashMap::default();
+) -> Vec<((StackId, bool), (u64, u64))> {
+    let stacks = sums(blocks, |stack| stack).into_iter();
+    stacks.map(|it| ((it.stack, it.is_tensor), (it.amount.bytes, it.amount.blocks))).collect()
+}
+
+struct StackSum {
+    stack: StackId,
+    is_tensor: bool,
+    amount: Amount,
+    /// Of the last block.
+    thread: ThreadId,
+}
+
+/// In the order of first appearance.
+fn sums<'a>(
+    blocks: impl IntoIterator<Item = &'a Block>,
+    stack_for: impl Fn(StackId) -> StackId,
+) -> Vec<StackSum> {
+    let (mut sums, mut places) = (Vec::new(), [(); 2].map(|()| StackMap::default()));
     for block in blocks {
-        let (bytes, count) = stacks.entry((block.stack, block.is_tensor())).or_default();
-        *bytes = bytes.saturating_add(block.size);
-        *count += 1;
+        let (stack, is_tensor, thread) = (stack_for(block.stack), block.is_tensor(), block.thread);
+        let place = *places[usize::from(is_tensor)].slot(stack).get_or_insert_with(|| {
+            sums.push(StackSum { stack, is_tensor, amount: Amount::default(), thread });
+            sums.len() - 1
+        });
+        let sum = &mut sums[place];
+        (sum.amount, sum.thread) =
+            (sum.amount.plus(Amount { bytes: block.size, blocks: 1 }), thread);
     }
-    stacks
+    sums
 }
 
 /// The next line of the user's above `line`. For native code, a Python line says more.
 fn caller_of<'a>(line: &Frame, frames: &'a [Cow<Frame>]) -> Option<&'a Frame> {
     let above = &frames[frames.iter().position(|frame| std::ptr::eq(&**frame, line))? + 1..];
     let python = blame(above).filter(|frame| frame.kind != FrameKind::Native);
-    let location = line.location();
     let is_other_line = |frame: &&Frame| {
-        frame.role == Role::User && frame.function.is_some() && frame.location() != location
+        frame.role == Role::User && frame.function.is_some() && !frame.has_location_of(line)
             || frame.role == Role::User && frame.line.is_none() && frame.function != line.function
     };
     // Workers of `multiprocessing` and xdist start from a string, which nobody can look up.

@@ -195,7 +195,9 @@ fn lay_out(ledger: &Ledger, device: u8) -> (Vec<Segment>, Vec<Block>) {
     loans::cut_out(&mut caches, ledger, device);
     let slabs = placed.iter().filter(|block| block.kind == MemoryKind::PoolSlab);
     let mut slabs: Vec<Segment> = slabs.map(|block| Segment::new(Owner::Pool, block)).collect();
-    let mut direct = Vec::new();
+    // These can be very many, so they are never copied: not even by growing.
+    let uncut = placed.iter().filter(|block| block.kind != MemoryKind::Tensor);
+    let mut direct = Vec::with_capacity(uncut.count());
     for block in placed {
         let home = if block.kind == MemoryKind::Tensor {
             containing(&mut caches, block)
@@ -210,7 +212,6 @@ fn lay_out(ledger: &Ledger, device: u8) -> (Vec<Segment>, Vec<Block>) {
             None => {}
         }
     }
-    // The direct ones can be very many, so they are not copied.
     let mut all = direct;
     all.extend(caches.into_iter().chain(slabs));
     all.sort_unstable_by_key(|it| (it.address, it.owner as u8, it.born));

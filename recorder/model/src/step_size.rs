@@ -1,6 +1,6 @@
 //! How one step compares with those before it, by what the same lines allocate.
 
-use super::{Model, Moment};
+use super::Model;
 use gpumemtrace_capture::{MemoryKind, Op, StackId};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -137,13 +137,11 @@ impl Model {
         edges.retain(|&start| start < position && position - start <= MOST_EVENTS);
         let Some(&first) = edges.first() else { return Vec::new() };
         edges.push(position);
-        let mut cursor = self.cursor(Moment::Position(first));
+        let mut events = self.trace().events(first..position).peekable();
         let mut largest: FxHashMap<u64, (u64, StackId)> = FxHashMap::default();
         let mut requests = |Range { end, .. }| {
             let mut step = Requests::default();
-            while cursor.ledger().position() < end
-                && let Some((event, ledger)) = cursor.step(&mut ())
-            {
+            while let Some((at, event)) = events.next_if(|it| it.0 < end) {
                 let Op::Alloc { kind, flags, size, .. } = event.op else { continue };
                 let is_segment =
                     kind != MemoryKind::Tensor && flags.allocator(kind) != Default::default();
@@ -156,7 +154,7 @@ impl Model {
                     *known = (size, event.stack).max(*known);
                     Some(event.stack)
                 } else {
-                    largest.get(&place).map(|it| it.1).filter(|_| ledger.position() == position)
+                    largest.get(&place).map(|it| it.1).filter(|_| at + 1 == position)
                 };
                 if let Some(stack) = stack {
                     let plain = self.dictionary().plain_stack(stack);

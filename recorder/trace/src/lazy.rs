@@ -1,7 +1,8 @@
 //! Values that are worked out on first use.
 
 use elsa::sync::FrozenMap;
-use gpumemtrace_capture::{Dictionary, StackId};
+use gpumemtrace_capture::{Dictionary, FrameId, StackId};
+use rustc_hash::FxHashMap;
 use std::hash::Hash;
 use std::sync::OnceLock;
 
@@ -23,20 +24,42 @@ impl<K: Eq + Hash, V> LazyMap<K, V> {
 /// The same for stacks, which are asked about once for each block. Those of a whole trace are numbered
 /// from 1, and need no hash and no lock.
 pub struct PerStack<V> {
-    by_number: Box<[OnceLock<Box<V>>]>,
+    pages: Box<[OnceLock<Page<V>>]>,
     others: LazyMap<StackId, V>,
 }
 
+/// Neighbours are asked about together, and many a question is asked of no stack.
+type Page<V> = Box<[OnceLock<V>]>;
+const STACKS_IN_A_PAGE: usize = 64;
+
 impl<V> PerStack<V> {
     pub fn new(dictionary: &Dictionary) -> Self {
-        let by_number = (0..=dictionary.stack_ids().len()).map(|_| OnceLock::new()).collect();
-        Self { by_number, others: LazyMap::default() }
+        let pages = (0..=dictionary.stack_count() / STACKS_IN_A_PAGE).map(|_| OnceLock::new());
+        Self { pages: pages.collect(), others: LazyMap::default() }
     }
 
+    #[inline]
     pub fn get(&self, stack: StackId, compute: impl FnOnce() -> V) -> &V {
-        match self.by_number.get(stack.0 as usize) {
-            Some(cell) => cell.get_or_init(|| Box::new(compute())),
+        let (number, blank) =
+            (stack.0 as usize, || (0..STACKS_IN_A_PAGE).map(|_| OnceLock::new()).collect());
+        match self.pages.get(number / STACKS_IN_A_PAGE) {
+            Some(page) => page.get_or_init(blank)[number % STACKS_IN_A_PAGE].get_or_init(compute),
             None => self.others.get(stack, compute),
         }
+    }
+}
+
+/// The same for frames, which are asked about once for each stack that has them.
+pub struct PerFrame<V>(FxHashMap<FrameId, OnceLock<V>>);
+
+impl<V> PerFrame<V> {
+    pub fn new(dictionary: &Dictionary) -> Self {
+        Self(dictionary.frame_ids().map(|id| (id, OnceLock::new())).collect())
+    }
+
+    /// `None` for a frame that a damaged trace has lost.
+    #[inline]
+    pub fn get(&self, frame: FrameId, compute: impl FnOnce() -> V) -> Option<&V> {
+        Some(self.0.get(&frame)?.get_or_init(compute))
     }
 }

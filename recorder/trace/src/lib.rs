@@ -22,7 +22,7 @@ pub mod text;
 pub use bookmark::Bookmark;
 pub use builder::TraceBuilder;
 pub use error::{Error, Problem};
-pub use lazy::{LazyMap, PerStack};
+pub use lazy::{LazyMap, PerFrame, PerStack};
 pub use leftover::note_ending;
 pub use replay::Replay;
 

@@ -3,12 +3,39 @@
 use super::{Ended, Trace};
 use gpumemtrace_capture::ledger::{Ledger, Observer};
 use gpumemtrace_capture::{Event, Op};
+use std::ops::Range;
 
 impl Trace {
     /// Looks for damage among all the events, of which a reader with a summary needs only a few.
     pub fn verify(&self) {
         let damaged = self.spans.iter().filter(|span| self.storage.payload(span).is_none());
         damaged.for_each(|span| self.note_damaged(span));
+    }
+
+    /// The position of the first event after `time`, if there is one.
+    pub fn position_after(&self, time: u64) -> Option<u64> {
+        let passed =
+            self.spans[..self.spans.partition_point(|it| it.header.end_time <= time)].last();
+        let start = passed.map_or(0, |it| it.header.first_event + u64::from(it.header.event_count));
+        let mut later = self.events(start.max(self.positions.start)..self.positions.end);
+        later.find(|(_, event)| event.time > time).map(|(position, _)| position)
+    }
+
+    /// The events that can be read at some positions, each with its own. They need no checkpoint
+    /// and no ledger, which are most of what a replay costs.
+    pub fn events(&self, positions: Range<u64>) -> impl Iterator<Item = (u64, Event)> {
+        let Range { start: mut position, end } = positions;
+        let (mut first, mut run) = (position, Vec::new());
+        std::iter::from_fn(move || {
+            if position < end && position - first >= run.len() as u64 {
+                first = self.read_from(position, &mut run)?;
+                position = position.max(first);
+            }
+            let event = *run.get((position - first) as usize).filter(|_| position < end)?;
+            position += 1;
+            Some((position - 1, event))
+        })
+        .fuse()
     }
 }
 

@@ -83,6 +83,9 @@ def leaking_stacks(bench):
     program = [bench.fixtures / "bin/outgrow", "stacks"]
     few, many = (record(bench, str(count), [*program, count]) for count in (12_000, 120_000))
     compare("the first report", lambda trace: report(bench, trace)[0], few, many, at_most=12)
+    seconds, resident = report(bench, many)
+    show_target("  seconds for the second", seconds, at_most=4.4)
+    show("  MiB resident", f"{resident / MIB:.0f}")
 
 
 @benchmark()

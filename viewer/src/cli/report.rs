@@ -9,6 +9,7 @@ use gpumemtrace_capture::{Bytes, parse_size_setting};
 use gpumemtrace_diagnosis::{Condition, Depth, LeakKind, Question, Suppressions};
 use gpumemtrace_wording::gates;
 use std::io::Read;
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -84,7 +85,8 @@ pub fn run(arguments: ReportArguments) -> Result<ExitCode> {
         });
         added.with_context(|| path.display().to_string())?;
     }
-    let job = super::load(&arguments.paths)?;
+    // The exit frees a large model much faster than its destructors would.
+    let job = ManuallyDrop::new(super::load(&arguments.paths)?);
     if !arguments.fail_on.is_empty() {
         job.verify();
     }
@@ -116,7 +118,7 @@ pub fn run(arguments: ReportArguments) -> Result<ExitCode> {
     let conditions = arguments.fail_on.iter();
     let breaches = conditions.clone().filter_map(|it| it.breach(&job, &report.diagnosis));
     let breaches = Vec::from_iter(breaches.map(gates::breach));
-    gate::judge(&breaches, &Vec::from_iter(conditions.map(|it| (&job, it.question()))))
+    gate::judge(&breaches, &Vec::from_iter(conditions.map(|it| (&*job, it.question()))))
 }
 
 fn read_text(path: &Path) -> Result<String> {

@@ -55,9 +55,10 @@ pub fn table(
             place => place.to_string(),
         };
         text.extend(at(part, &text).map(|at| format!(", {at}")));
-        let largest = part.blocks.first().filter(|it| it.size >= anatomy.bytes() / NOTABLE_DIVISOR);
+        let largest =
+            part.largest.as_ref().filter(|it| it.size >= anatomy.bytes() / NOTABLE_DIVISOR);
         if let Some(tensor) = largest.and_then(|block| model.facts().looks().tensor(block)) {
-            let lead = if part.blocks.len() > 1 { "the largest is " } else { "" };
+            let lead = if part.blocks > 1 { "the largest is " } else { "" };
             text += &format!("; {lead}{tensor}");
         }
         lines.push((part.bytes, part.category.label(), text));

@@ -49,15 +49,10 @@ impl Ledger {
     #[inline]
     fn apply_success(&mut self, event: &Event, observer: &mut impl Observer) {
         match event.op {
-            // An empty allocation gives no address.
-            Op::Alloc { kind, flags, address, size } if address != 0 || size != 0 => {
-                let Event { stack, thread, device, context, stream, .. } = *event;
-                let (born, serial) = (self.time, self.position);
-                #[rustfmt::skip]
-                let block = Block {
-                    kind, flags, address, size, born, serial, stack, thread, device, context, stream,
-                };
-                self.allocate(block, observer);
+            Op::Alloc { .. } => {
+                if let Some(block) = Block::of_event(event, self.time, self.position) {
+                    self.allocate(block, observer);
+                }
             }
             Op::Free { space, address } => self.release((space, address), observer),
             Op::FreeRequested { address } => {

@@ -1,6 +1,6 @@
 //! A live piece of memory.
 
-use crate::{AllocFlags, AllocatorId, ContextId, MemoryKind, Space, StackId, ThreadId};
+use crate::{AllocFlags, AllocatorId, ContextId, Event, MemoryKind, Op, Space, StackId, ThreadId};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -24,6 +24,19 @@ pub struct Block {
 pub(super) type Key = (Space, u64);
 
 impl Block {
+    /// The one that a successful event allocates, before it is known what that lies in or holds.
+    #[inline]
+    pub(crate) fn of_event(event: &Event, born: u64, serial: u64) -> Option<Self> {
+        let Op::Alloc { kind, flags, address, size } = event.op else { return None };
+        let Event { stack, thread, device, context, stream, .. } = *event;
+        #[rustfmt::skip]
+        let block = Self {
+            kind, flags, address, size, born, serial, stack, thread, device, context, stream,
+        };
+        // An empty allocation gives no address.
+        (address != 0 || size != 0).then_some(block)
+    }
+
     pub(super) fn key(&self) -> Key {
         (self.space(), self.address)
     }

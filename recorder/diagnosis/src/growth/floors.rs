@@ -1,13 +1,14 @@
 //! What each site held between one step and the next.
 
 use super::Sample;
-use gpumemtrace_capture::index::holdings::{Amount, StackHolding, Trough};
+use gpumemtrace_capture::index::holdings::{Amount, HoldingKey, StackHolding, Trough};
 use gpumemtrace_capture::without_numbers;
 use gpumemtrace_model::facts::steps::StepClock;
 use gpumemtrace_model::{Model, Site, Sites, Work};
 use gpumemtrace_trace::symbols::Frame;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::hash::BuildHasher;
+use std::sync::Arc;
 
 /// Steps are counted by estimate, so two moments this many steps apart are in different ones.
 const NEARLY_A_STEP: f64 = 0.9;
@@ -90,17 +91,20 @@ impl<'a> Floors<'a> {
 
         let holders = holdings.holders();
         let (mut histories, mut homes) = (Vec::<SiteHistory>::new(), Vec::new());
-        let mut by_key = FxHashMap::default();
+        let (mut by_key, mut site_keys) = (FxHashMap::default(), FxHashMap::default());
         for holder in holders {
             let innermost =
                 sites.symbols().python_frames(holder.key.stack).next().map(function_key);
             let work = model.facts().work_of_holding(holder);
-            let home =
-                *by_key.entry((site_key(holder, sites), innermost, work)).or_insert_with(|| {
-                    let (holders, held, levels) = Default::default();
-                    histories.push(SiteHistory { holders, held, work, levels });
-                    histories.len() - 1
-                });
+            let HoldingKey { stack, device, resource } = holder.key;
+            let origin = Arc::as_ptr(&sites.origin(stack, holder.is_tensor()));
+            let site = site_keys.entry((origin, device, resource));
+            let site = *site.or_insert_with(|| site_key(holder, sites));
+            let home = *by_key.entry((site, innermost, work)).or_insert_with(|| {
+                let (holders, held, levels) = Default::default();
+                histories.push(SiteHistory { holders, held, work, levels });
+                histories.len() - 1
+            });
             histories[home].holders.push(holder);
             homes.push(home);
         }

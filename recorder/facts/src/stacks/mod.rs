@@ -10,16 +10,17 @@ pub use work::is_forward;
 
 use crate::{Facts, TensorKind, Work};
 use gpumemtrace_capture::{Dictionary, StackId};
-use gpumemtrace_trace::PerStack;
 use gpumemtrace_trace::frameworks::torch_training::{self, OperatorKind};
 use gpumemtrace_trace::frameworks::{BufferUse, cuda_libraries, torch, transformers};
 use gpumemtrace_trace::symbols::{Frame, FrameKind, Role};
+use gpumemtrace_trace::{PerFrame, PerStack};
 use rustc_hash::FxBuildHasher;
 use std::hash::{BuildHasher, Hash};
 use std::sync::{Arc, OnceLock};
 
 pub(crate) struct KnownStacks {
     work: PerStack<Work>,
+    signs: PerFrame<work::WorkSigns>,
     facts: PerStack<StackFacts>,
     operators: PerStack<Option<Operator>>,
     modules: PerStack<Vec<CalledModule>>,
@@ -32,6 +33,7 @@ impl KnownStacks {
     pub fn new(dictionary: &Dictionary) -> Self {
         Self {
             work: PerStack::new(dictionary),
+            signs: PerFrame::new(dictionary),
             facts: PerStack::new(dictionary),
             operators: PerStack::new(dictionary),
             modules: PerStack::new(dictionary),

@@ -11,10 +11,8 @@ pub use loops::TURNS_FOR_A_TREND;
 pub(crate) use turns::is_training_call;
 
 use crate::{Facts, Pass};
-use gpumemtrace_capture::index::holdings::{HoldingKey, Holdings};
-use gpumemtrace_capture::ledger::{Block, Observer};
-use gpumemtrace_capture::{Event, Op, PassKind};
-use gpumemtrace_index::cursor::Moment;
+use gpumemtrace_capture::index::holdings::{HoldingKey, Resource};
+use gpumemtrace_capture::{Event, MemoryKind, PassKind};
 use gpumemtrace_trace::LazyMap;
 use rustc_hash::FxHashSet;
 use std::ops::Range;
@@ -250,29 +248,20 @@ impl Facts {
     }
 
     fn loop_starts_in(&self, main: &Stretch, positions: Range<u64>) -> Vec<(u64, u64)> {
-        struct Marker<'a>(FxHashSet<HoldingKey>, bool, &'a Holdings);
-        impl Observer for Marker<'_> {
-            fn born(&mut self, block: &Block) {
-                self.1 |= self.2.key_of(block).is_some_and(|key| self.0.contains(&key));
-            }
+        let mut keys = FxHashSet::default();
+        for key in main.marker.iter().map(|holder| holder.key) {
+            let is_managed = key.resource == Resource::Tensors(MemoryKind::Managed);
+            let as_requested =
+                HoldingKey { resource: Resource::Tensors(MemoryKind::Tensor), ..key };
+            keys.extend([key].into_iter().chain(is_managed.then_some(as_requested)));
         }
-        let keys = main.marker.iter().map(|holder| holder.key).collect();
-        let mut marker = Marker(keys, false, &self.index.holdings);
-        let mut cursor = self.cursor(Moment::Position(positions.start.max(main.span.start)));
-        let mut starts = Vec::new();
-        let end = positions.end.min(main.span.end);
-        while cursor.ledger().position() < end && starts.len() < MOST_STARTS {
-            let position = cursor.ledger().position();
-            let Some((event @ &Event { time, op, .. }, _)) = cursor.step(&mut marker) else {
-                break;
-            };
-            let makes_object =
-                marker.2.key_of_object(event).is_some_and(|key| marker.0.contains(&key));
-            if (std::mem::take(&mut marker.1) && matches!(op, Op::Alloc { .. })) || makes_object {
-                starts.push((position, time));
-            }
-        }
-        starts
+        let is_marker = |(_, event): &(u64, Event)| {
+            self.index.holdings.key_of_event(event).is_some_and(|key| keys.contains(&key))
+        };
+        let Range { start, end } = main.span;
+        let events = self.trace.events(positions.start.max(start)..positions.end.min(end));
+        let starts = events.filter(is_marker).map(|(position, event)| (position, event.time));
+        starts.take(MOST_STARTS).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{TensorLife, Window, calls_model};
 use crate::Work;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_capture::{AllocatorId, PassKind, StackId};
+use gpumemtrace_capture::{AllocatorId, PassKind, StackId, StackMap};
 use gpumemtrace_trace::frameworks::{self, BufferUse, cuda_libraries, torch};
 use gpumemtrace_trace::total;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -81,15 +81,29 @@ enum Lifetime {
 
 /// How many tensors were made, and how many had each lifetime.
 #[derive(Clone, Copy, Default)]
-struct Endings(u64, [u64; 3]);
+struct Endings(u32, [u32; 3]);
 
 impl Endings {
+    fn add(&mut self, lifetime: Option<Lifetime>) {
+        self.0 += 1;
+        lifetime.into_iter().for_each(|it| self.1[it as usize] += 1);
+    }
+
     /// That of most of them, counting those that are still live.
     fn usual(self) -> Option<Lifetime> {
         let all = [Lifetime::WithinPass, Lifetime::UntilBackward, Lifetime::Longer];
         let usual = all.into_iter().max_by_key(|&it| self.1[it as usize]);
-        usual.filter(|&it| self.1[it as usize] * 2 >= self.0.max(1))
+        usual.filter(|&it| self.1[it as usize] >= self.0.max(1).div_ceil(2))
     }
+}
+
+/// Those of one stack's tensors, whichever modules it ran in.
+#[derive(Default)]
+struct StackEndings {
+    all: Endings,
+    /// Most stacks have only one.
+    first_size: u64,
+    of_first_size: Endings,
 }
 
 /// What the window's passes and tensors show as a whole.
@@ -98,11 +112,10 @@ pub(super) struct Habits {
     /// Where any pass began or ended, in order.
     boundaries: Vec<u64>,
     backward: Vec<Range<u64>>,
-    /// By stack, whichever modules it ran in; and for each size.
-    by_stack: FxHashMap<StackId, Endings>,
-    by_size: FxHashMap<(StackId, u64), Endings>,
-    /// The largest tensor of each stack.
-    examples: FxHashMap<StackId, Block>,
+    by_stack: StackMap<StackEndings>,
+    by_other_size: FxHashMap<(StackId, u64), Endings>,
+    /// The index of each stack's largest tensor.
+    examples: StackMap<usize>,
     weight_sizes: BTreeSet<u64>,
     /// Those of their storages, where a look saw them.
     exact_weight_sizes: BTreeSet<u64>,
@@ -118,15 +131,18 @@ impl Habits {
         habits.boundaries.sort_unstable();
         let backward = passes.iter().filter(|it| it.kind == PassKind::Backward);
         habits.backward = backward.map(|it| it.positions.clone()).collect();
-        for tensor @ TensorLife { block, freed } in &window.seen.tensors {
-            let example = habits.examples.entry(block.stack).or_insert(*block);
-            *example = if block.size > example.size { *block } else { *example };
+        let tensors = &window.seen.tensors;
+        for (index, tensor @ TensorLife { block, freed }) in tensors.iter().enumerate() {
+            let example = habits.examples.slot(block.stack).get_or_insert(index);
+            *example = if block.size > tensors[*example].block.size { index } else { *example };
             let lifetime = habits.lifetime(tensor).filter(|_| *freed != u64::MAX);
             let plain = facts.dictionary().plain_stack(block.stack);
-            let by_size = habits.by_size.entry((plain, block.size)).or_default();
-            for endings in [habits.by_stack.entry(plain).or_default(), by_size] {
-                endings.0 += 1;
-                lifetime.into_iter().for_each(|it| endings.1[it as usize] += 1);
+            let first = || StackEndings { first_size: block.size, ..StackEndings::default() };
+            let endings = habits.by_stack.slot(plain).get_or_insert_with(first);
+            endings.all.add(lifetime);
+            match block.size == endings.first_size {
+                true => endings.of_first_size.add(lifetime),
+                false => habits.by_other_size.entry((plain, block.size)).or_default().add(lifetime),
             }
         }
         let is_weight = |it: &&Block| match facts.looks().role(it) {
@@ -153,6 +169,16 @@ impl Habits {
             weight_sizes: weights.iter().copied().chain(lasting).map(|it| it.size).collect(),
             ..habits
         }
+    }
+
+    /// That of the stack's tensors of this size, or if those are not several, of all.
+    fn usual_lifetime(&self, plain: StackId, size: u64) -> Option<Lifetime> {
+        let endings = self.by_stack.get(plain)?;
+        let of_size = match size == endings.first_size {
+            true => Some(&endings.of_first_size),
+            false => self.by_other_size.get(&(plain, size)),
+        };
+        of_size.filter(|it| it.0 > 1).unwrap_or(&endings.all).usual()
     }
 
     /// `None` if it was live when the window ended, and no pass had begun or ended since it was made.
@@ -185,13 +211,14 @@ impl<'a> Window<'a> {
             return self.kind_of_stack(block.stack, false);
         }
         let (looks, buffer) = (self.facts.looks(), self.facts.stack(block.stack).buffer);
-        let lifetime = self.tensor(block.serial).and_then(|it| self.habits().lifetime(it));
-        let by_behaviour = || self.by_behaviour(block.stack, block.size, block.serial, lifetime);
+        let tensor = self.tensor(block.serial);
+        let lifetime = || tensor.and_then(|it| self.habits().lifetime(it));
+        let by_behaviour = || self.by_behaviour(block.stack, block.size, block.serial, tensor);
         match looks.role(block) {
             // While FSDP has them gathered, they are the modules' parameters.
             _ if matches!(buffer, Some(BufferUse::Gathered(_))) => TensorKind::Temporaries,
             // Under accumulation, a later batch's gradients are added to the first and freed.
-            Some(TensorKind::Gradients) if lifetime == Some(Lifetime::WithinPass) => {
+            Some(TensorKind::Gradients) if lifetime() == Some(Lifetime::WithinPass) => {
                 TensorKind::Temporaries
             }
             // It was there before a snapshot's history began.
@@ -226,7 +253,7 @@ impl<'a> Window<'a> {
     /// That of the stack's largest block.
     pub fn kind_of_stack(self, stack: StackId, is_tensor: bool) -> TensorKind {
         if is_tensor {
-            let example = self.habits().examples.get(&stack);
+            let example = self.habits().examples.get(stack).map(|&it| &self.seen.tensors[it].block);
             return example
                 .map_or_else(|| self.by_behaviour(stack, 0, 0, None), |it| self.kind(it));
         }
@@ -254,26 +281,25 @@ impl<'a> Window<'a> {
         let frozen = self.facts.program().weights().filter(|it| !it.requires_grad);
         let frozen: FxHashSet<u64> = frozen.map(|it| it.address).collect();
         let has_adapters = self.facts.program().models.is_empty()
-            && self.habits().by_stack.keys().any(|&it| self.facts.stack(it).trains_adapters);
+            && self.habits().by_stack.iter().any(|it| self.facts.stack(it.0).trains_adapters);
         let weights = self.live().filter(|it| !has_adapters && !frozen.contains(&it.address));
         weights.filter(|it| self.kind(it) == TensorKind::Weights).map(|it| it.size).collect()
     }
 
-    /// A tensor whose `lifetime` is not known goes by the others of its stack.
+    /// A tensor whose lifetime is not known goes by the others of its stack.
     fn by_behaviour(
         self,
         stack: StackId,
         size: u64,
         born: u64,
-        lifetime: Option<Lifetime>,
+        tensor: Option<&TensorLife>,
     ) -> TensorKind {
         use {Lifetime::*, TensorKind::*};
         let (facts, habits) = (self.facts.stack(stack), self.habits());
-        let of_size = habits.by_size.get(&(facts.plain, size)).filter(|it| it.0 > 1);
-        let usual = || of_size.or(habits.by_stack.get(&facts.plain))?.usual();
-        let is_live = self.tensor(born).is_none_or(|it| it.freed == u64::MAX);
         // Outside a pass, that another has begun says nothing of what will end a tensor.
-        let lifetime = lifetime.filter(|_| facts.work != Work::Other || !is_live).or_else(usual);
+        let tensor = tensor.filter(|it| facts.work != Work::Other || it.freed != u64::MAX);
+        let lifetime = tensor.and_then(|it| habits.lifetime(it));
+        let lifetime = lifetime.or_else(|| habits.usual_lifetime(facts.plain, size));
         match (facts.buffer, facts.work, lifetime) {
             (Some(BufferUse::Weights), ..) => Weights,
             (Some(BufferUse::Communication(_)), ..) => Communication,

@@ -7,17 +7,16 @@ pub use modules::ModuleShare;
 
 use super::site::by_stack;
 use super::{Model, Site, in_parallel};
-use gpumemtrace_capture::StackId;
 use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::{StackId, StackMap};
 use gpumemtrace_facts::looks::{Keeper, LinkKind};
 use gpumemtrace_facts::{ForwardLine, ModulePath, TensorKind, Window, Work};
 use gpumemtrace_trace::frameworks::BufferUse;
 use gpumemtrace_trace::symbols::{Frame, Role, model_line};
 use gpumemtrace_trace::{ranked, total, totals};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-
 use std::sync::Arc;
 
 const MOST_TENSORS: usize = 10;
@@ -48,8 +47,9 @@ pub struct Portion {
     pub category: TensorKind,
     pub place: Place,
     pub bytes: u64,
-    /// The largest first. Empty for the allocator's rounding.
-    pub blocks: Vec<Block>,
+    /// The allocator's rounding has none.
+    pub blocks: usize,
+    pub largest: Option<Block>,
     /// The user's line that led to most of it.
     pub site: Site,
 }
@@ -72,7 +72,8 @@ pub enum Place {
     Unknown,
 }
 
-type Groups = BTreeMap<(TensorKind, Place), Vec<Block>>;
+/// Each has its largest block first.
+type Groups<'a> = BTreeMap<(TensorKind, Place), Vec<&'a Block>>;
 
 impl Anatomy {
     pub fn bytes(&self) -> u64 {
@@ -98,6 +99,15 @@ impl Model {
         blocks: impl IntoIterator<Item = &'a Block>,
         position: u64,
     ) -> Anatomy {
+        self.anatomy_with_blocks(blocks, position).0
+    }
+
+    /// The same, with the blocks of each of its parts.
+    pub(crate) fn anatomy_with_blocks<'a>(
+        &self,
+        blocks: impl IntoIterator<Item = &'a Block>,
+        position: u64,
+    ) -> (Anatomy, Vec<Vec<&'a Block>>) {
         let window = self.facts().around(position);
         let mut sorted = Vec::from_iter(blocks.into_iter().map(|it| (TensorKind::Other, it)));
         let parts = Vec::from_iter(sorted.chunks(BLOCKS_FOR_A_THREAD));
@@ -114,8 +124,8 @@ impl Model {
 
         let communicators = self.communicators(&sorted);
         // A place is slow to find and to compare, so blocks go by the number of their group.
-        let (mut homes, mut numbers) = (FxHashMap::default(), BTreeMap::new());
-        let mut members: Vec<Vec<Block>> = Vec::new();
+        let (mut homes, mut numbers) = (BTreeMap::<_, StackMap<usize>>::new(), BTreeMap::new());
+        let mut members: Vec<Vec<&Block>> = Vec::new();
         for &(category, block) in &sorted {
             let mut number_of = |place| {
                 let next = numbers.len();
@@ -125,32 +135,36 @@ impl Model {
                 Some(place) => number_of(place.clone()),
                 None if category.is_state() => number_of(Place::Whole),
                 None => {
-                    *homes.entry((block.stack, block.is_tensor(), category)).or_insert_with(|| {
+                    let homes = homes.entry((block.is_tensor(), category)).or_default();
+                    *homes.slot(block.stack).get_or_insert_with(|| {
                         number_of(self.place(block, shares.get(&block.stack), window))
                     })
                 }
             };
             members.resize_with(numbers.len(), Vec::new);
-            members[number].push(*block);
+            members[number].push(block);
         }
         let group = |(key, number): (_, usize)| (key, std::mem::take(&mut members[number]));
         let mut groups: Groups = numbers.into_iter().map(group).collect();
         self.open_up_largest_line(&mut groups);
-        let portion = |((category, place), blocks): ((TensorKind, Place), Vec<Block>)| {
+        let portion = |((category, place), blocks): ((TensorKind, Place), Vec<&'a Block>)| {
             let spare = |block| if category.is_state() { window.unsplit_bytes(block) } else { 0 };
             let bytes = total(blocks.iter().map(|block| block.size - spare(block)));
-            let site = self.sites.group(&blocks).swap_remove(0);
-            Portion { category, place, bytes, site, blocks }
+            let site = self.sites.group(blocks.iter().copied()).swap_remove(0);
+            let largest = blocks.first().map(|it| **it);
+            (Portion { category, place, bytes, site, blocks: blocks.len(), largest }, blocks)
         };
-        let mut parts: Vec<Portion> = groups.into_iter().map(portion).collect();
-        let counted = total(parts.iter().map(|it| it.bytes));
+        let mut parts = Vec::from_iter(groups.into_iter().map(portion));
+        let counted = total(parts.iter().map(|it| it.0.bytes));
         let bytes = total(blocks().map(|it| it.size)).saturating_sub(counted);
-        if let Some(state) = parts.first().filter(|_| bytes > 0) {
+        if let Some((state, _)) = parts.first().filter(|_| bytes > 0) {
             let (category, place) = (TensorKind::Other, Place::Buffer("the allocator's rounding"));
             let site = state.site.clone();
-            parts.push(Portion { category, place, bytes, blocks: Vec::new(), site });
+            parts
+                .push((Portion { category, place, bytes, blocks: 0, largest: None, site }, vec![]));
         }
-        parts.sort_by_key(|part| Reverse(part.bytes));
+        parts.sort_by_key(|(part, _)| Reverse(part.bytes));
+        let (parts, members): (Vec<Portion>, Vec<_>) = parts.into_iter().unzip();
 
         let in_model = parts.iter().filter(|it| {
             matches!(it.place, Place::Module(_) | Place::Line(_, Some(_)))
@@ -171,16 +185,17 @@ impl Model {
         let empty = TensorKind::ALL.map(|category| (category, 0));
         let tensors = || blocks().filter(|it| it.is_tensor());
         let weights = having(TensorKind::Weights).filter(|_| is_mostly_state);
-        Anatomy {
+        let anatomy = Anatomy {
             categories: totals(parts.iter().map(|it| (it.category, it.bytes)).chain(empty)),
             modules: ranked(in_model.map(|part| (part.place.clone(), part.bytes))),
             operators: ranked(tensors().filter_map(operator)),
             largest: tensors().take(MOST_TENSORS).copied().collect(),
             cache_keeper: self.facts().keepers(&cache, position).into_iter().next(),
             weights: ranked(weights.filter_map(path)),
-            leftovers: self.leftovers(&parts, window, position),
+            leftovers: self.leftovers(parts.iter().zip(&members), window, position),
             parts,
-        }
+        };
+        (anatomy, members)
     }
 
     /// By serial. What a library's own thread allocates is for the latest line that called it.
@@ -198,13 +213,18 @@ impl Model {
         buffers.into_iter().map(place).collect()
     }
 
-    fn leftovers(&self, parts: &[Portion], window: Window, position: u64) -> Vec<Keeper> {
+    fn leftovers<'a>(
+        &self,
+        parts: impl Iterator<Item = (&'a Portion, &'a Vec<&'a Block>)>,
+        window: Window,
+        position: u64,
+    ) -> Vec<Keeper> {
         if self.facts().looks().records().next().is_none() {
             return Vec::new();
         }
-        let of_program = parts
-            .iter()
-            .filter(|it| !matches!(it.place, Place::Whole | Place::Library(_) | Place::Buffer(_)));
+        let of_program = parts.filter(|it| {
+            !matches!(it.0.place, Place::Whole | Place::Library(_) | Place::Buffer(_))
+        });
         let starts = self.facts().turn_starts_until(position, 2);
         let first_pass = window.passes().first().map(|it| it.positions.start);
         let since = starts.last().copied().or(first_pass).filter(|&it| it <= position);
@@ -213,7 +233,7 @@ impl Model {
         let is_batch = |block: &Block| {
             since.is_some() && block.serial >= ahead && window.kind(block) == TensorKind::Inputs
         };
-        let blocks = of_program.flat_map(|part| &part.blocks);
+        let blocks = of_program.flat_map(|(_, blocks)| blocks).copied();
         let tensors = blocks.filter(|block| block.is_tensor() && !is_batch(block));
         let since = since.unwrap_or(position);
         let (old, new): (Vec<Block>, Vec<Block>) = tensors.partition(|block| block.serial < since);
@@ -240,7 +260,7 @@ impl Model {
     /// Splits a line that has most of what is not the model's state, at the first Python frame
     /// inside it at which its stacks part.
     fn open_up_largest_line(&self, groups: &mut Groups) {
-        let bytes = |members: &[Block]| total(members.iter().map(|it| it.size));
+        let bytes = |members: &[&Block]| total(members.iter().map(|it| it.size));
         let others =
             groups.iter().filter(|(key, _)| !matches!(key.1, Place::Whole | Place::Library(_)));
         let half = total(others.clone().map(|(_, members)| bytes(members))) / 2;
@@ -250,12 +270,13 @@ impl Model {
             return;
         };
         let inside = |stack| {
-            let frames = self.symbols().python_stack(stack);
-            let depth = frames.iter().position(|frame| frame == line).unwrap_or(0);
+            let frames = Vec::from_iter(self.symbols().python_frames(stack));
+            let depth = frames.iter().position(|frame| *frame == line).unwrap_or(0);
             (stack, frames.into_iter().take(depth).rev().collect::<Vec<_>>())
         };
-        let stacks: FxHashSet<StackId> = members.iter().map(|it| it.stack).collect();
-        let paths: FxHashMap<StackId, Vec<Frame>> = stacks.into_iter().map(inside).collect();
+        let stacks = by_stack(members.iter().copied()).into_iter().map(|((stack, _), _)| stack);
+        let paths: FxHashMap<StackId, Vec<&Frame>> =
+            stacks.map(inside).filter(|(_, path)| !path.is_empty()).collect();
         let longest = paths.values().max_by_key(|path| path.len()).cloned().unwrap_or_default();
         let parts_at = |depth: &usize| {
             paths.values().any(|it| it.get(*depth).is_some_and(|it| *it != longest[*depth]))
@@ -263,13 +284,14 @@ impl Model {
         let Some(depth) = (0..longest.len()).find(parts_at) else { return };
         let (key, kind, line) = (key.clone(), *kind, line.clone());
         for member in groups.remove(&key).unwrap_or_default() {
-            let frame = paths[&member.stack].get(depth).unwrap_or(&line).clone();
+            let frame = paths.get(&member.stack).and_then(|path| path.get(depth));
+            let frame = frame.map_or(&line, |it| it).clone();
             groups.entry((kind, Place::Line(frame, None))).or_default().push(member);
         }
     }
 
     fn place(&self, block: &Block, share: Option<&ModuleShare>, window: Window) -> Place {
-        let library = self.sites.library(block.stack).filter(|_| !block.is_tensor());
+        let library = (!block.is_tensor()).then(|| self.sites.library(block.stack)).flatten();
         let node = self.facts().operator(block.stack).filter(|it| it.is_autograd_node);
         let line = || model_line(&self.symbols().own_stack(block.stack)).map(super::site::plain);
         match (self.facts().stack(block.stack).buffer, library, node, share) {

@@ -56,15 +56,21 @@ impl Frame {
 
     /// `model.py:88`, or failing that the module, with the offset if the function is unknown.
     pub fn location(&self) -> Option<String> {
-        match (self.file_name(), self.line, self.module_name(), self.offset) {
-            (Some(file), Some(line), ..) => Some(format!("{file}:{line}")),
-            (Some(file), ..) => Some(file.to_owned()),
-            (.., Some(module), Some(offset)) if self.function.is_none() => {
-                Some(format!("{module}+{offset:#x}"))
-            }
-            (.., Some(module), _) => Some(module.to_owned()),
-            _ => None,
-        }
+        Some(match self.location_parts()? {
+            (file, Some(line), _) => format!("{file}:{line}"),
+            (module, _, Some(offset)) => format!("{module}+{offset:#x}"),
+            (name, ..) => name.to_owned(),
+        })
+    }
+
+    pub fn has_location_of(&self, other: &Self) -> bool {
+        self.location_parts() == other.location_parts()
+    }
+
+    fn location_parts(&self) -> Option<(&str, Option<u32>, Option<u64>)> {
+        let offset = self.offset.filter(|_| self.function.is_none());
+        let in_module = || Some((self.module_name()?, None, offset));
+        self.file_name().map(|file| (file, self.line, None)).or_else(in_module)
     }
 }
 

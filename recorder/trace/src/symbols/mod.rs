@@ -12,50 +12,51 @@ pub use summary::{
     Folded, backward_operator, blame, fold, fold_to_package, model_line, package_line, runtime_call,
 };
 
-use crate::{LazyMap, PerStack};
+use crate::{LazyMap, PerFrame, PerStack};
 use binary::Binary;
 use gpumemtrace_capture::definition::RecordedFrame;
 use gpumemtrace_capture::{Dictionary, FrameId, ModuleId, NameId, StackId};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHasher;
 use std::borrow::Cow;
-use std::hash::BuildHasher;
-use std::sync::{Arc, OnceLock};
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 /// Resolves the stacks of one trace on demand, and remembers them. Loaded binaries are shared
 /// between all instances, so the traces of one job read each library once.
 pub struct Symbols {
     dictionary: Arc<Dictionary>,
     names: LazyMap<NameId, Option<Arc<str>>>,
-    demangled: LazyMap<NameId, Option<Arc<str>>>,
     binaries: LazyMap<ModuleId, Option<Arc<Binary>>>,
     modules: LazyMap<ModuleId, (Arc<str>, Role)>,
-    frame_ids: PerStack<Box<[FrameId]>>,
+    expanded: PerStack<ExpandedStack>,
     places: PerStack<Option<u64>>,
     users_places: PerStack<Option<u64>>,
-    /// Every stack asks for each of its frames, so this has no lock.
-    frames: FxHashMap<FrameId, KnownFrame>,
     stacks: PerStack<Arc<[Frame]>>,
+    frames: PerFrame<Box<[Frame]>>,
+    frames_modules: PerFrame<Option<(Arc<str>, Role)>>,
+    exported_names: PerFrame<Option<Box<str>>>,
 }
 
-#[derive(Default)]
-struct KnownFrame {
-    module: OnceLock<Option<(Arc<str>, Role)>>,
-    named: OnceLock<Box<[Frame]>>,
+struct ExpandedStack {
+    /// Innermost first.
+    frames: Box<[FrameId]>,
+    /// How many lie inside the innermost Python frame, which is all if there is none.
+    native: usize,
 }
 
 impl Symbols {
     pub fn new(dictionary: Arc<Dictionary>) -> Self {
-        let frames = dictionary.frame_ids().map(|id| (id, KnownFrame::default())).collect();
         Self {
             names: LazyMap::default(),
-            demangled: LazyMap::default(),
             binaries: LazyMap::default(),
             modules: LazyMap::default(),
-            frame_ids: PerStack::new(&dictionary),
+            expanded: PerStack::new(&dictionary),
             places: PerStack::new(&dictionary),
             users_places: PerStack::new(&dictionary),
             stacks: PerStack::new(&dictionary),
-            frames,
+            frames: PerFrame::new(&dictionary),
+            frames_modules: PerFrame::new(&dictionary),
+            exported_names: PerFrame::new(&dictionary),
             dictionary,
         }
     }
@@ -66,8 +67,16 @@ impl Symbols {
 
     /// The recorded frames, innermost first.
     pub fn frame_ids(&self, id: StackId) -> impl Iterator<Item = FrameId> + Clone {
+        self.expanded(id).frames.iter().copied()
+    }
+
+    fn expanded(&self, id: StackId) -> &ExpandedStack {
         let id = self.dictionary.plain_stack(id);
-        self.frame_ids.get(id, || self.dictionary.stack(id).as_slice().into()).iter().copied()
+        self.expanded.get(id, || {
+            let frames: Box<[FrameId]> = self.dictionary.stack(id).as_slice().into();
+            let native = frames.iter().take_while(|&&id| !self.is_python(id)).count();
+            ExpandedStack { frames, native }
+        })
     }
 
     /// Python, native and inlined frames, innermost first. Empty if the stack was not recorded.
@@ -91,19 +100,16 @@ impl Symbols {
     /// allocator's failure and success do. `None` if there is no stack. This opens no binary.
     pub fn place(&self, id: StackId) -> Option<u64> {
         *self.places.get(id, || {
-            let own = Vec::from_iter(self.frame_ids(id).filter(|&id| !self.is_in_library(id)));
-            let frames = if own.is_empty() { self.frame_ids(id).collect() } else { own };
-            (!frames.is_empty()).then(|| FxBuildHasher.hash_one(frames))
+            let own = self.frame_ids(id).filter(|&id| !self.is_in_library(id));
+            hash_of_any(own).or_else(|| hash_of_any(self.frame_ids(id)))
         })
     }
 
     /// A number that stacks share if they have the same Python lines of the user's own. `None` if
     /// there are none. This opens no binary.
     pub fn users_place(&self, id: StackId) -> Option<u64> {
-        *self.users_places.get(id, || {
-            let frames = Vec::from_iter(self.python_frames(id).filter(|it| it.role == Role::User));
-            (!frames.is_empty()).then(|| FxBuildHasher.hash_one(frames))
-        })
+        let frames = || self.python_frames(id).filter(|it| it.role == Role::User);
+        *self.users_places.get(id, || hash_of_any(frames()))
     }
 
     fn is_in_library(&self, id: FrameId) -> bool {
@@ -147,8 +153,7 @@ impl Symbols {
 
     /// The module of a recorded native frame, and the role that its path alone gives it.
     fn module_of(&self, id: FrameId) -> Option<(&Arc<str>, Role)> {
-        let (path, role) =
-            self.frames.get(&id)?.module.get_or_init(|| self.find_module(id)).as_ref()?;
+        let (path, role) = self.frames_modules.get(id, || self.find_module(id))?.as_ref()?;
         Some((path, *role))
     }
 
@@ -162,7 +167,7 @@ impl Symbols {
         Some(self.modules.get(module, find).clone())
     }
 
-    fn is_python(&self, id: FrameId) -> bool {
+    pub fn is_python(&self, id: FrameId) -> bool {
         matches!(
             self.dictionary.frame(id),
             Some(RecordedFrame::Python(..) | RecordedFrame::Waiting(..))
@@ -171,7 +176,8 @@ impl Symbols {
 
     /// Only the Python and waiting frames, innermost first. This opens no binary.
     pub fn python_frames(&self, id: StackId) -> impl Iterator<Item = &Frame> {
-        let frames = self.frame_ids(id).filter(|&id| self.is_python(id));
+        let ExpandedStack { frames, native } = self.expanded(id);
+        let frames = frames[*native..].iter().copied().filter(|&id| self.is_python(id));
         frames.filter_map(|id| self.frame(id).first())
     }
 
@@ -182,21 +188,21 @@ impl Symbols {
 
     /// The exported names of the native frames inside the innermost Python one, innermost first.
     /// This opens no binary.
-    pub fn innermost_native_names(&self, id: StackId) -> impl Iterator<Item = Arc<str>> {
-        let native = self.frame_ids(id).take_while(|&id| !self.is_python(id));
-        native.filter_map(|id| match self.dictionary.frame(id)? {
+    pub fn innermost_native_names(&self, id: StackId) -> impl Iterator<Item = &str> {
+        let exported = |id| match self.dictionary.frame(id)? {
             RecordedFrame::Native(_, _, name) | RecordedFrame::Source(name, ..) => {
-                let demangle = || Some(demangle::readable(&self.name(name)?).into());
-                self.demangled.get(name, demangle).clone()
+                Some(demangle::readable(&self.name(name)?).into())
             }
             _ => None,
-        })
+        };
+        let ExpandedStack { frames, native } = self.expanded(id);
+        let names = frames[..*native].iter();
+        names.filter_map(move |&id| self.exported_names.get(id, || exported(id))?.as_deref())
     }
 
-    /// One recorded frame is several where calls were inlined.
-    fn frame(&self, id: FrameId) -> &[Frame] {
-        let Some(known) = self.frames.get(&id) else { return &[] };
-        known.named.get_or_init(|| {
+    /// One recorded frame is several where calls were inlined. This may open a binary.
+    pub fn frame(&self, id: FrameId) -> &[Frame] {
+        let named = self.frames.get(id, || {
             let source = |kind, function, file, line| Frame {
                 function: self.name(function),
                 file: self.name(file).map(|file| self.alias(file)),
@@ -225,7 +231,8 @@ impl Symbols {
                 frame.role = role::of(frame);
             }
             frames.into()
-        })
+        });
+        named.map_or(&[], |frames| frames)
     }
 
     fn native(&self, id: ModuleId, offset: u64, exported: NameId) -> Vec<Frame> {
@@ -255,6 +262,13 @@ impl Symbols {
         let known = |name: &&str| !matches!(*name, "" | "??");
         self.names.get(id, || self.dictionary.name(id).filter(known).map(Arc::from)).clone()
     }
+}
+
+/// `None` if there are no items.
+fn hash_of_any(items: impl Iterator<Item = impl Hash>) -> Option<u64> {
+    let mut hasher = None;
+    items.for_each(|item| item.hash(hasher.get_or_insert_with(FxHasher::default)));
+    hasher.map(|hasher| hasher.finish())
 }
 
 #[cfg(test)]

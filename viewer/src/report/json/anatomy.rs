@@ -73,7 +73,7 @@ impl AnatomyJson {
             category: part.category,
             place: (part.place != Place::Whole).then(|| part.place.to_string()),
             bytes: part.bytes,
-            blocks: part.blocks.len(),
+            blocks: part.blocks,
             site: part.site.origin.to_string(),
         });
         Self {

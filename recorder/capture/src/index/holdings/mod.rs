@@ -88,8 +88,15 @@ impl Holdings {
         is_the_programs.then(|| self.key(block.stack, block.device, resource(block.kind)))
     }
 
+    /// Of the block or the driver object that an event makes. With no ledger, a tensor that lies in
+    /// managed memory passes for an ordinary one.
+    pub fn key_of_event(&self, event: &Event) -> Option<HoldingKey> {
+        let block = Block::of_event(event, 0, 0).filter(|_| event.status == 0);
+        block.map_or_else(|| self.key_of_object(event), |block| self.key_of(&block))
+    }
+
     /// `None` unless the event makes a driver object.
-    pub fn key_of_object(&self, event: &Event) -> Option<HoldingKey> {
+    fn key_of_object(&self, event: &Event) -> Option<HoldingKey> {
         let Op::ObjectCreate { kind, .. } = event.op else { return None };
         Some(self.key(event.stack, event.device, Resource::Objects(kind)))
     }
