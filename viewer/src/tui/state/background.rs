@@ -150,6 +150,15 @@ impl App {
         }));
     }
 
+    /// Starts to replay the stretch that is zoomed in on.
+    pub(super) fn begin_detail(&mut self) {
+        let subject = self.subject.clone();
+        self.detail.begin(self.zoomed.clone(), move |window, progress| {
+            let (span, device) = (subject.span(window), subject.only_device());
+            subject.model().timeline_of(span, RESOLUTION, device, progress)
+        });
+    }
+
     /// Asks what the present view needs to know.
     pub(super) fn inquire(&mut self) {
         let subject = self.subject.clone();
@@ -159,11 +168,8 @@ impl App {
             Some(subject.diagnosis.of_focus().explain(subject.model(), index))
         });
 
-        let subject = self.subject.clone();
-        self.detail.ask(self.zoomed.clone(), move |window, progress| {
-            let (span, device) = (subject.span(window), subject.only_device());
-            subject.model().timeline_of(span, RESOLUTION, device, progress)
-        });
+        self.begin_detail();
+        self.detail.await_briefly();
 
         let (subject, position) = (self.subject.clone(), self.present.position());
         if self.matches.answer().is_some_and(|matches| !matches.good_for.contains(&position)) {

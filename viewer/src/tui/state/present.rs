@@ -27,9 +27,10 @@ impl Present {
     pub fn at(subject: &Subject, moment: Moment) -> Self {
         let model = subject.model();
         let position = match moment {
-            Moment::Position(position) => position.min(model.ledger().position()),
-            Moment::Time(_) => model.cursor(moment).ledger().position(),
+            Moment::Position(position) => position,
+            Moment::Time(time) => model.trace().position_after(time).unwrap_or(u64::MAX),
         };
+        let position = position.min(model.ledger().position());
         let mut cursor = model.cursor(Moment::Position(position.saturating_sub(CONTEXT)));
         let mut records = Vec::new();
         while cursor.ledger().position() < position {

@@ -3,7 +3,7 @@
 use crossbeam_channel::Receiver;
 use gpumemtrace_model::Progress;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Dropping a task cancels it.
 pub struct Task<T> {
@@ -48,11 +48,13 @@ pub struct Inquiry<Question, T> {
     question: Option<Question>,
     task: Option<Task<T>>,
     answer: Option<T>,
+    /// Until when the answer is waited for, if nobody has yet.
+    due: Option<Instant>,
 }
 
 impl<Question, T> Default for Inquiry<Question, T> {
     fn default() -> Self {
-        Self { question: None, task: None, answer: None }
+        Self { question: None, task: None, answer: None, due: None }
     }
 }
 
@@ -61,7 +63,7 @@ impl<Question: PartialEq + Clone + Send + 'static, T: Send + 'static> Inquiry<Qu
     const PATIENCE: Duration = Duration::from_millis(12);
 
     /// Starts on `question`, unless it is the last one again.
-    pub fn ask(
+    pub fn begin(
         &mut self,
         question: Option<Question>,
         work: impl FnOnce(Question, &Progress) -> Option<T> + Send + 'static,
@@ -69,8 +71,26 @@ impl<Question: PartialEq + Clone + Send + 'static, T: Send + 'static> Inquiry<Qu
         if question != self.question {
             self.question.clone_from(&question);
             self.task = question.map(|question| Task::spawn(|progress| work(question, progress)));
-            self.answer = Task::finish(&mut self.task, Self::PATIENCE);
+            (self.answer, self.due) = (None, Some(Instant::now() + Self::PATIENCE));
         }
+    }
+
+    /// Waits for what is left of the patience with a new question.
+    pub fn await_briefly(&mut self) {
+        if let Some(due) = self.due.take() {
+            let left = due.saturating_duration_since(Instant::now());
+            self.answer = Task::finish(&mut self.task, left).or(self.answer.take());
+        }
+    }
+
+    /// Both.
+    pub fn ask(
+        &mut self,
+        question: Option<Question>,
+        work: impl FnOnce(Question, &Progress) -> Option<T> + Send + 'static,
+    ) {
+        self.begin(question, work);
+        self.await_briefly();
     }
 
     /// Whether an answer has just come.

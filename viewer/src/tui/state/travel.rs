@@ -40,8 +40,14 @@ impl App {
             true => Moment::Time(at),
             false => Moment::Position(at.saturating_add(1)),
         };
-        self.present = Present::at(&self.subject, moment);
+        self.seek_at(moment, at);
+    }
+
+    /// Where the moment's place is known, the chart around it is replayed during the seek.
+    fn seek_at(&mut self, moment: Moment, at: u64) {
         self.place(at);
+        self.begin_detail();
+        self.present = Present::at(&self.subject, moment);
     }
 
     /// Puts the cursor on the axis, and scrolls to keep it in sight.
@@ -97,10 +103,9 @@ impl App {
         let detail = self.detail.answer().filter(|it| it.span.range().contains(&stretch.start));
         let chart = detail.unwrap_or(&self.subject.whole).resampled(stretch.clone(), 1);
         let (position, time) = (chart.columns[0].position, chart.columns[0].time);
-        if stretch.contains(&self.subject.coordinate(position, time)) {
-            self.seek(position);
-        } else {
-            self.seek_on_axis(stretch.start);
+        match self.subject.coordinate(position, time) {
+            at if stretch.contains(&at) => self.seek_at(Moment::Position(position), at),
+            _ => self.seek_on_axis(stretch.start),
         }
     }
 
