@@ -1,7 +1,8 @@
 //! Warnings ahead, at moments throughout stored and made-up runs.
 
 use gpumemtrace_capture::format::{
-    CHUNK_HEADER_BYTES, ChunkHeader, ChunkKind, FileHeader, from_message_pack, split_definitions,
+    CHUNK_HEADER_BYTES, ChunkHeader, ChunkKind, Ending, FileHeader, from_message_pack,
+    split_definitions,
 };
 use gpumemtrace_capture::{Definition, Event, OUT_OF_MEMORY, Op};
 use gpumemtrace_model::{Model, Progress};
@@ -45,28 +46,21 @@ fn warned_moments(path: &Path, moments: usize) -> Vec<usize> {
         let mut builder = TraceBuilder::default();
         definitions.iter().for_each(|it| builder.define(it));
         events[..events.len() * moment / moments].iter().for_each(|it: &Event| builder.push(it));
-        let trace = Trace::from_bytes(path, builder.finish(None).unwrap()).unwrap();
+        // Like a running job, and unlike one that has exited, a killed one had more to do.
+        let trace =
+            Trace::from_bytes(path, builder.finish(Some(Ending::Signalled(9))).unwrap()).unwrap();
         let model = Model::build(trace, &Progress::default()).unwrap();
         !crate::diagnose(&model).warnings().is_empty()
     };
     (1..=moments).filter(is_warned).collect()
 }
 
-/// Their traces are from before passes were recorded, so a first step passes for a leak. Each then
-/// does run out of memory.
-const KNOWN_MISSES: [&str; 4] =
-    ["layers_in_a_plain_loop-85", "meta_learning-85", "rollouts-85", "unrolled_cell-85"];
-
 /// `MOMENTS=100` asks at that many moments, and of the jobs that ran out of memory as well.
 #[test]
 fn no_healthy_job_gets_one_midway_even_on_a_tight_card() {
     let wanted = std::env::var("MOMENTS").ok().map(|it| it.parse().unwrap());
     let (moments, suffix) = wanted.map_or((5, "-fits.gmt"), |moments| (moments, ".gmt"));
-    let is_healthy = |name: &str| {
-        name.starts_with("healthy.")
-            && name.ends_with(suffix)
-            && !KNOWN_MISSES.iter().any(|it| name.contains(it))
-    };
+    let is_healthy = |name: &str| name.starts_with("healthy.") && name.ends_with(suffix);
     let all = stored().read_dir().unwrap().map(|it| it.unwrap().path());
     let jobs =
         Vec::from_iter(all.filter(|it| is_healthy(it.file_name().unwrap().to_str().unwrap())));
