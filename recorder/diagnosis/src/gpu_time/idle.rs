@@ -94,7 +94,7 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
                 }
                 let cause = match gap {
                     ..=QUEUED_GAP => IdleCause::Queue,
-                    ..LONGEST_LAUNCH => IdleCause::Launches,
+                    _ if gap < LONGEST_LAUNCH => IdleCause::Launches,
                     _ if activity.work == GpuWork::CopyToGpu => IdleCause::Input,
                     _ if is_within_a_line(sample, activity) => IdleCause::Launches,
                     _ => IdleCause::Host,
