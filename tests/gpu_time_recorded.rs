@@ -35,3 +35,26 @@ fn a_models_kernels_have_their_modules_and_bounds() {
     let sum: f64 = sites.iter().map(|it| number(&it["seconds"])).sum();
     assert!((sum / number(&time["busy_seconds"]) - 1.0).abs() < 0.02);
 }
+
+/// In `waits`, the GPU's clock is a millisecond behind the host's.
+#[test]
+fn each_bad_program_has_its_finding_at_its_line_and_its_twin_has_none() {
+    for (case, kind, line) in [
+        ("chain", "unfused", 26),
+        ("float32", "no_tensor_cores", 35),
+        ("unaligned", "no_tensor_cores", 41),
+        ("layout", "layout", 48),
+        ("waits", "gpu_idle", 55),
+        ("input", "gpu_idle", 75),
+        ("uncoalesced", "uncoalesced", 83),
+        ("bank_conflicts", "bank_conflicts", 93),
+        ("untiled", "untiled", 93),
+    ] {
+        let [bad, good] = ["bad", "good"].map(|twin| time_of(&format!("{case}-{twin}")));
+        let [found] = &bad["findings"].as_array().unwrap()[..] else { panic!("{case}: {bad:#}") };
+        let mut frames = found["stack"].as_array().unwrap().iter();
+        let own = frames.find(|it| it["file"].as_str().is_some_and(|it| it.ends_with("pairs.py")));
+        assert_eq!((&found["kind"], &own.unwrap()["line"]), (&kind.into(), &line.into()), "{case}");
+        assert_eq!(good["findings"].as_array().unwrap().len(), 0, "{case}: {good:#}");
+    }
+}

@@ -43,7 +43,7 @@ pub fn start(trace: &'static LiveTrace) {
 fn enable(trace: &'static LiveTrace) -> Result<(), CuptiError> {
     const ALL_DEVICES: u32 = 2;
     cupti::load()?;
-    _ = TRACE.set((trace, cupti::epoch(trace.now())?));
+    _ = TRACE.set((trace, cupti::epoch(|| trace.now())?));
     let counters = [TO_GPU, TO_HOST, HOST_FAULT, GPU_FAULT, BETWEEN_GPUS];
     let config = counters.map(|counter| Config([ALL_DEVICES, counter, 0, 1]));
     call_cupti!(c"cuptiActivityConfigureUnifiedMemoryCounter"(

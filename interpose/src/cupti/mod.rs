@@ -120,11 +120,11 @@ fn candidates() -> impl Iterator<Item = PathBuf> {
         .chain(folders.flat_map(|it| NAMES.map(|name| it.join(name))))
 }
 
-/// CUPTI's clock at the moment that another clock, which now reads `now`, read 0.
-pub fn epoch(now: u64) -> Result<u64, CuptiError> {
+/// CUPTI's clock at the moment that another clock read 0. That is read last, as a first call takes long.
+pub fn epoch(now: impl FnOnce() -> u64) -> Result<u64, CuptiError> {
     let mut time = 0;
     call_cupti!(c"cuptiGetTimestamp"(&mut time => *mut u64))?;
-    Ok(time.saturating_sub(now))
+    Ok(time.saturating_sub(now()))
 }
 
 #[derive(Clone, Copy)]

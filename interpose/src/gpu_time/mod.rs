@@ -193,7 +193,7 @@ impl GpuTimer {
 
     fn open(&self, book: &mut TimerBook, is_first: bool) -> Result<(), CuptiError> {
         cupti::load()?;
-        self.epoch.store(cupti::epoch(self.trace.now())?, Relaxed);
+        self.epoch.store(cupti::epoch(|| self.trace.now())?, Relaxed);
         let subscription = Subscription::new(read)?;
         if is_first {
             cupti::before_exit(at_exit);

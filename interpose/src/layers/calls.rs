@@ -2,7 +2,7 @@
 
 use crate::abi::{
     AccessGrant, AllocationProperties, Handle, IpcHandle, MemoryLocation, NOT_FOUND, NOT_SUPPORTED,
-    SUCCESS, Status,
+    OUT_OF_MEMORY, SUCCESS, Status,
 };
 use crate::driver::{self, call_driver, if_ok};
 use gpumemtrace_pool::{ALIGNMENT, PAGE};
@@ -117,12 +117,21 @@ pub fn unreserve(addresses: Range<u64>) {
     call_driver!(c"cuMemAddressFree"(addresses.start => u64, addresses.end - addresses.start => u64));
 }
 
-pub fn create_physical(size: u64, properties: &AllocationProperties) -> Option<Handle> {
+fn try_physical(size: u64, properties: &AllocationProperties) -> Result<Handle, Option<Status>> {
     let mut handle = 0;
     let status = call_driver!(c"cuMemCreate"(
         &mut handle => *mut Handle, size => u64, properties => *const AllocationProperties, 0 => u64
     ));
-    if_ok(status, handle)
+    if_ok(status, handle).ok_or(status)
+}
+
+pub fn create_physical(size: u64, properties: &AllocationProperties) -> Option<Handle> {
+    try_physical(size, properties).ok()
+}
+
+/// Whether the driver makes no such memory, however much room it has.
+pub fn refuses(properties: &AllocationProperties) -> bool {
+    try_physical(PAGE, properties).map(release_physical).is_err_and(|it| it != Some(OUT_OF_MEMORY))
 }
 
 pub fn release_physical(handle: Handle) {

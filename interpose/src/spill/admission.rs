@@ -274,6 +274,8 @@ impl Spilling {
                 is_private
                     && size.is_multiple_of(PAGE)
                     && (wanted.kind, wanted.usage, flags) == (PINNED_ALLOCATION, 0, 0)
+                    // PyTorch learns from its first request which kind of sharing the driver refuses.
+                    && ((wanted.handle_types, wanted.rdma) == (0, 0) || !calls::refuses(&wanted))
             }
             DriverRequest::AllocateInStream { stream, .. } => {
                 let mut context = 0;

@@ -14,6 +14,8 @@ use std::sync::Arc;
 /// Far beyond what is recorded. They keep the sums of a damaged trace from overflowing.
 const MOST_ITEMS: usize = 1 << 20;
 const LARGEST_FIGURE: u64 = 1 << 42;
+/// The nanoseconds that a launch takes to return once its kernel has started.
+const LONGEST_RETURN: u64 = 50_000;
 
 #[derive(Default)]
 pub struct GpuStretch {
@@ -103,6 +105,22 @@ impl GpuActivity {
 }
 
 impl GpuStretch {
+    /// An idle GPU starts a kernel as its launch returns. If a tenth of them seem to start well
+    /// before that, its clock is behind the host's.
+    fn align_clocks(&mut self) {
+        let lead = |it: &GpuActivity| {
+            let call = self.call_of(it).filter(|call| !call.is_first && it.work == GpuWork::Kernel);
+            call.map(|call| call.time.saturating_sub(it.start).min(LARGEST_FIGURE))
+        };
+        let mut leads = Vec::from_iter(self.activities.iter().filter_map(lead));
+        leads.sort_unstable();
+        let behind =
+            leads.get(leads.len().saturating_sub(3) * 9 / 10).filter(|&&it| it > LONGEST_RETURN);
+        if let Some(behind) = behind {
+            self.activities.iter_mut().for_each(|it| it.start += behind);
+        }
+    }
+
     pub fn call_of(&self, activity: &GpuActivity) -> Option<&WorkOrder> {
         self.calls.get(activity.call?)
     }
@@ -231,6 +249,7 @@ impl StretchReader {
         for (activity, number) in stretch.activities.iter_mut().zip(numbers) {
             activity.call = by_number.get(&number).copied();
         }
+        stretch.align_clocks();
         // A launch that was counted was not timed, but its counters have its time.
         let counted = stretch.calls.iter().enumerate().filter_map(|(index, call)| {
             let (counters, dictionary) = (call.counters?, model.dictionary());

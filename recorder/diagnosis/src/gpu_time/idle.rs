@@ -14,7 +14,9 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 /// The host's clock and the GPU's may differ by this many nanoseconds.
-const CLOCK_ERROR: u64 = 20_000;
+const CLOCK_ERROR: u64 = 100_000;
+/// A shorter call has not waited.
+const SHORTEST_WAIT: u64 = 10_000;
 /// A framework takes less than this to get from one launch to the next.
 const LONGEST_LAUNCH: u64 = 300_000;
 /// Timing and recording take this part of the host's time between two launches, up to this much.
@@ -66,8 +68,8 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
         {
             let waited = wait.times.end.min(kernels_until).saturating_sub(wait.times.start);
             let drained = wait.times.end.saturating_add(CLOCK_ERROR) >= kernels_until;
-            held_back = if drained { 0 } else { held_back };
-            if drained && waited >= lead.max(CLOCK_ERROR) / 2 {
+            held_back = if drained && waited >= SHORTEST_WAIT { 0 } else { held_back };
+            if drained && waited >= SHORTEST_WAIT.max(lead / 2) {
                 (waiter, lead, is_fresh) = (wait.stack, waited, true);
             }
         }
