@@ -27,6 +27,7 @@ fn a_cut_or_damaged_trace_passes_no_gate() {
     let desk = training();
     desk.succeed("diff whole.gmt whole.gmt --fail-on peak>+1%");
     desk.succeed("report whole.gmt --fail-on oom,peak>70G");
+    desk.assert_refused("report whole.gmt --fail-on leak", "had 3 steps");
     for name in ["cut.gmt", "damaged.gmt"] {
         desk.assert_refused(&format!("diff whole.gmt {name} --fail-on peak>+70G"), BLIND);
         desk.assert_refused(&format!("diff {name} whole.gmt --fail-on peak>+70G"), BLIND);
