@@ -53,6 +53,15 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def is_capturing() -> bool:
+    return bool(torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All of its storage."""
+    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -63,7 +72,7 @@ class _Stored:
     def __init__(self, link: Link, tensor: torch.Tensor, earlier: weakref.ref[_Stored] | None) -> None:
         self._wait: Any = None
         self._link, self._device, self.earlier = link, tensor.device, earlier
-        self._on_card: torch.Tensor | None = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        self._on_card: torch.Tensor | None = bytes_of(tensor)
         self._base = torch._C._WeakTensorRef(_base_of(tensor))
         self._on_host = link.host_memory(self._on_card.numel())
 
@@ -141,7 +150,7 @@ class Offload(ModuleFix):
         if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
             self.refused("its saved tensors are checkpointed or offloaded already")
             return forward(*args, **kwargs)
-        if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             self.refused("a CUDA graph is being captured")
             return forward(*args, **kwargs)
         state = (*module.parameters(), *module.buffers())

@@ -6,7 +6,6 @@ only. They stay tensors of the card all the time, so a use outside the layer's c
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 import threading
@@ -29,16 +28,8 @@ SMALLEST_BYTES = 2 << 20
 LAYERS_ON_CARD = 2
 
 
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_available() and torch.cuda.is_current_stream_capturing())
-
-
 def _own_stream() -> Any:
     return torch.cuda.current_stream() if torch.cuda.is_available() else None
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
 def _point_at(weight: Parameter, memory: torch.Tensor) -> None:
@@ -73,7 +64,7 @@ class _Copy:
     def __init__(self, weight: Parameter) -> None:
         link = offload.link_to(weight.device)
         assert link is not None
-        self.weight, self.version, self.on_host = weight, version(weight), _bytes_of(weight)
+        self.weight, self.version, self.on_host = weight, version(weight), offload.bytes_of(weight)
         self.on_card = torch.empty_like(self.on_host)
         self.wait: Callable[[], None] = link.copy(self.on_card, self.on_host)
 
@@ -98,13 +89,13 @@ class _ModelCall:
 
     def __init__(self, expected: list[Module]) -> None:
         self.layers: list[Module] = []
-        self._expected = collections.deque(expected)
+        self._expected = expected
         self._ahead: dict[int, _Copy] = {}
         self._stream = _own_stream()
 
     def send_for_next(self, after: Module | None = None) -> None:
-        while any(it is after for it in self._expected) and self._expected.popleft() is not after:
-            pass
+        passed = next((count for count, it in enumerate(self._expected, 1) if it is after), 0)
+        del self._expected[:passed]
         self.drop_copies()
         if self._expected and self._stream == _own_stream():
             self._ahead = {id(it): _Copy(it) for it in _weights_on_host(self._expected[0])}
@@ -136,7 +127,7 @@ class StreamWeights(ModuleFix):
     def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         call: _ModelCall | None = getattr(self._thread, "call", None)
         work = functools.partial(forward, *args, **kwargs)
-        if _is_capturing():
+        if offload.is_capturing():
             self._has_graphs = True
             self.refused("a CUDA graph reads weights where they are")
         elif module in self._states:
@@ -194,7 +185,7 @@ class StreamWeights(ModuleFix):
                     return False
                 # Any stream may still be writing it, or be the next to read it.
                 offload.wait_for(weight.device)
-                on_host.copy_(_bytes_of(weight))
+                on_host.copy_(offload.bytes_of(weight))
                 offload.wait_for(weight.device)
                 _point_at(weight, on_host)
         return True

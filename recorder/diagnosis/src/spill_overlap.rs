@@ -16,13 +16,17 @@ pub(crate) fn size_to_stream_with(
     episode: &SpillEpisode,
     anatomy: &Anatomy,
 ) -> Option<u64> {
-    let end = episode.end.map_or(model.ledger().position(), |it| it.0);
-    let passes = model.facts().around(end).passes().iter();
-    let mut within = passes.filter(|it| (episode.position..end).contains(&it.positions.start));
-    let is_inference = within.clone().next().is_some() && within.all(|it| !it.used_grad);
     let is_new = model.dictionary().fixes.iter().all(|it| fix_name(&it.fix) != "stream_weights");
     let (most, weights) = (episode.most_bytes, anatomy.categories[&TensorKind::Weights]);
     let would_help = episode.to_card / FEWEST_RETURNS >= most && weights >= most;
-    (model.uses_pytorch() && is_inference && is_new && would_help)
+    (model.uses_pytorch() && is_new && would_help && is_inference(model, episode))
         .then(|| spill_size_for(most.saturating_add(most / MARGIN_DIVISOR)))
+}
+
+/// This replays some steps.
+fn is_inference(model: &Model, episode: &SpillEpisode) -> bool {
+    let end = episode.end.map_or(model.ledger().position(), |it| it.0);
+    let passes = model.facts().around(end).passes().iter();
+    let mut within = passes.filter(|it| (episode.position..end).contains(&it.positions.start));
+    within.clone().next().is_some() && within.all(|it| !it.used_grad)
 }

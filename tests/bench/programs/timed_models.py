@@ -15,44 +15,51 @@ if "no_tensor_cores" in changes:
     torch.set_float32_matmul_precision("high")
 
 
-def llama():
-    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 6}
-    model = library.LlamaForCausalLM(library.LlamaConfig(**sizes, use_cache=False))
-    tokens = torch.randint(32000, (8, 1024), device=device)
+def on_tokens(model, words, shape):
+    tokens = torch.randint(words, shape, device=device)
     return model, lambda: model(tokens, labels=tokens).loss
 
 
-def resnet():
-    model = library.resnet50()
-    images = torch.randn(256, 3, 224, 224, device=device).to(memory_format=layout)
+def random_images(shape):
+    return torch.randn(shape, device=device).to(memory_format=layout)
+
+
+def classifying(model, shape):
+    images = random_images(shape)
     return model, lambda: model(images).logsumexp(1).mean()
+
+
+def denoising(model, shape, conditions):
+    images, times = random_images(shape), torch.randint(1000, shape[:1], device=device)
+    return model, lambda: torch.nn.functional.mse_loss(model(images, *[times] * conditions).sample, images)
+
+
+def llama():
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_hidden_layers": 6}
+    return on_tokens(library.LlamaForCausalLM(library.LlamaConfig(**sizes, use_cache=False)), 32000, (8, 1024))
+
+
+def bert():
+    return on_tokens(library.BertForMaskedLM(library.BertConfig(num_hidden_layers=4)), 30000, (16, 512))
+
+
+def resnet():
+    return classifying(library.resnet50(), (256, 3, 224, 224))
+
+
+def vgg():
+    return classifying(library.vgg13_bn(), (128, 3, 192, 192))
 
 
 def unet():
     blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
     model = library.UNet2DModel(64, block_out_channels=(128, 256), layers_per_block=1, **blocks)
-    images = torch.randn(128, 3, 64, 64, device=device).to(memory_format=layout)
-    times = torch.randint(1000, (128,), device=device)
-    return model, lambda: torch.nn.functional.mse_loss(model(images, times).sample, images)
-
-
-def bert():
-    model = library.BertForMaskedLM(library.BertConfig(num_hidden_layers=4))
-    tokens = torch.randint(30000, (16, 512), device=device)
-    return model, lambda: model(tokens, labels=tokens).loss
-
-
-def vgg():
-    model = library.vgg13_bn()
-    images = torch.randn(128, 3, 192, 192, device=device).to(memory_format=layout)
-    return model, lambda: model(images).logsumexp(1).mean()
+    return denoising(model, (128, 3, 64, 64), conditions=1)
 
 
 def dit():
     model = library.DiTTransformer2DModel(num_layers=4, sample_size=32, out_channels=4)
-    images = torch.randn(128, 4, 32, 32, device=device).to(memory_format=layout)
-    times = torch.randint(1000, (128,), device=device)
-    return model, lambda: torch.nn.functional.mse_loss(model(images, times, times).sample, images)
+    return denoising(model, (128, 4, 32, 32), conditions=2)  # the time, and a class
 
 
 # Each model's module, and the type that it computes in.

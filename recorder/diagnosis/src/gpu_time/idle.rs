@@ -68,8 +68,11 @@ pub(super) fn find(sample: &GpuSample) -> (u64, Vec<IdleTime>) {
         {
             let waited = wait.times.end.min(kernels_until).saturating_sub(wait.times.start);
             let drained = wait.times.end.saturating_add(CLOCK_ERROR) >= kernels_until;
-            held_back = if drained && waited >= SHORTEST_WAIT { 0 } else { held_back };
-            if drained && waited >= SHORTEST_WAIT.max(lead / 2) {
+            if !drained || waited < SHORTEST_WAIT {
+                continue;
+            }
+            held_back = 0;
+            if waited >= lead / 2 {
                 (waiter, lead, is_fresh) = (wait.stack, waited, true);
             }
         }

@@ -1,5 +1,6 @@
 //! What the name of a library's kernel says of its work. The names are mangled, so these are parts.
 
+use super::contains_any;
 use crate::symbols::demangle::readable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +51,7 @@ const LIBRARIES: &str = "at_cuda_detail cudnn cublas nccl triton_poi_ triton_per
     gemvx gemv2 gemmSN gemmk1 magma_ convolve_common grad_engine grad_alg";
 
 pub fn class(symbol: &str) -> KernelClass {
-    let has = |parts: &str| parts.split_whitespace().any(|part| symbol.contains(part));
+    let has = |parts: &str| contains_any(symbol, parts);
     let bare = symbol.trim_start_matches("_5x_cudnn_");
     let after_chip = CHIPS.iter().find_map(|chip| bare.strip_prefix(chip));
     if has("nchwToNhwc nhwcToNchw") {
@@ -88,7 +89,7 @@ pub fn needs_channels_first(symbol: &str) -> bool {
 
 /// Batch norms and pooling over channels-first tensors, which are much faster over channels-last.
 pub fn is_slow_channels_first(symbol: &str) -> bool {
-    let has = |parts: &str| parts.split_whitespace().any(|part| symbol.contains(part));
+    let has = |parts: &str| contains_any(symbol, parts);
     has("batch_norm_collect batch_norm_transform batch_norm_backward_ bn_fw_ bn_bw_ ard_nchw")
         && !has("channels_last NHWC nhwc")
 }

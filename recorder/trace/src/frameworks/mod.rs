@@ -120,6 +120,11 @@ pub fn of_library(path: &str) -> Option<&'static Framework> {
         .or_else(|| all().find(|it| it.packages.split_whitespace().any(|it| Some(it) == package)))
 }
 
+/// The table is words separated by white space.
+pub(crate) fn contains_any(text: &str, table: &str) -> bool {
+    table.split_whitespace().any(|word| text.contains(word))
+}
+
 /// The installed Python package that a file belongs to.
 pub(crate) fn package_of(path: &str) -> Option<&str> {
     path.rsplit_once("-packages/")?.1.split('/').next()

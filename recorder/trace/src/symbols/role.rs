@@ -2,7 +2,7 @@
 
 use super::frame::base_name;
 use super::{Frame, FrameKind, Role};
-use crate::frameworks;
+use crate::frameworks::{self, contains_any};
 use std::borrow::Cow;
 
 // The tables are words separated by white space.
@@ -42,10 +42,6 @@ const INTERPRETER_FUNCTIONS: &str =
 
 fn starts_with_any(text: &str, table: &str) -> bool {
     table.split_whitespace().any(|word| text.starts_with(word))
-}
-
-fn contains_any(text: &str, table: &str) -> bool {
-    table.split_whitespace().any(|word| text.contains(word))
 }
 
 fn text(field: &Option<std::sync::Arc<str>>) -> &str {

@@ -28,6 +28,12 @@ pub(super) fn link_speed(job: &Situation) -> f64 {
     if is_fast { LINK_SPEEDS.0 } else { LINK_SPEEDS.1 }
 }
 
+/// An earlier step says nothing of the time of a larger one.
+pub(super) fn share_of_step(job: &Situation, nanoseconds: f64) -> Option<f64> {
+    let step = usual_step_duration(job.model).filter(|_| !job.has_grown());
+    step.map(|it| nanoseconds / it as f64)
+}
+
 impl Offer for Offload {
     fn propose(&self, job: &Situation) -> Proposal {
         let layers = self.0.target.as_deref().unwrap_or_default();
@@ -36,11 +42,9 @@ impl Offer for Offload {
              torch.autograd.graph.save_on_cpu(pin_memory=True)."
         );
         let copying = 2.0 * self.0.kept_bytes as f64 / link_speed(job);
-        // An earlier step says nothing of the time of a larger one.
-        let step = usual_step_duration(job.model).filter(|_| !job.has_grown());
         Proposal {
             fix: Some(format!("offload:{layers}")),
-            slowdown: step.map(|it| copying / it as f64),
+            slowdown: share_of_step(job, copying),
             is_slow: true,
             ..Proposal::new("offload", Results::Same, format!("offload {layers}"), instruction)
         }

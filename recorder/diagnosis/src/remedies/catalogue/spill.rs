@@ -1,10 +1,9 @@
 //! `run --spill`: what does not fit waits in host memory, with no edit.
 
-use super::offload::link_speed;
+use super::offload::{link_speed, share_of_step};
 use super::{Ladder, Offer, ladder};
 use crate::remedies::{Proposal, Results, Situation};
 use crate::spill_bound::spill_size_for;
-use crate::usual_step_duration;
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_capture::ledger::spill_reserve;
 use gpumemtrace_model::Failure;
@@ -63,11 +62,9 @@ impl Offer for SpillToHost {
             instruction +=
                 " For inference, add --fix=stream_weights: weights then come while layers compute.";
         }
-        // An earlier step says nothing of the time of a larger one.
-        let step = usual_step_duration(job.model).filter(|_| job.is_training() && !job.has_grown());
         Proposal {
             details: json!({ "size": size, "host_bytes": self.on_host, "copy_seconds": milliseconds / 1e3 }),
-            slowdown: step.map(|it| moving / it as f64),
+            slowdown: share_of_step(job, moving).filter(|_| job.is_training()),
             is_slow: true,
             ..Proposal::new("spill", Results::Same, format!("run --spill {size}"), instruction)
         }
