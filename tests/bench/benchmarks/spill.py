@@ -1,7 +1,9 @@
 """`--spill`, on jobs that are a fifth too large for their card, beside the same jobs with room and under peers."""
 
 import contextlib
+import functools
 import json
+import math
 import os
 import re
 import select
@@ -9,10 +11,11 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
-from bench import CARD_PROGRAMS, GPU, PROGRAMS, benchmark, show, show_target
+from bench import CARD_PROGRAMS, GPU, PROGRAMS, benchmark, interleaved, show, show_target
 
-TORCH_JOB, CUPY_JOB = (PROGRAMS / "spill" / name for name in ("torch_job.py", "cupy_job.py"))
+TORCH_JOB, CUPY_JOB, BURSTS = (PROGRAMS / "spill" / name for name in ("torch_job.py", "cupy_job.py", "bursts.py"))
 NEEDS = (GPU, "torch", "transformers", "accelerate", "diffusers")
 SPILL = {"GPUMEMTRACE_SPILL": "12G", "GPUMEMTRACE_SPILL_MOVES": "on"}
 PEERS = {
@@ -122,20 +125,36 @@ def inference(bench):
 
 @benchmark(*NEEDS)
 def training(bench):
-    """steps that all overflow, one long batch, and launch-bound steps that never overflow"""
+    """steps that all overflow, and one long batch"""
     with JobQueue(bench, 140) as jobs:
         every, one = (jobs.pair(TORCH_JOB, name) for name in ("training", "long_batch"))
-        turns = [False, True, True, False]
-        small = [jobs.add(TORCH_JOB, "small_training", record=True, spill=it) for it in turns]
         if times := jobs.compare("every step", every, "peak", lambda it: statistics.mean(it["seconds"][6:])):
             show_target("  over the time with room", times[0] / times[1], at_most=2)
         if times := jobs.compare("one long batch", one, "peak", lambda it: it["seconds"][-1]):
             show_target("  over the time with room", times[0] / times[1], at_most=5)
-        if all(figures := [jobs.run(name) for name in small]):
-            first, *ready, last = (statistics.median(it["seconds"]) for it in figures)
-            ratio = sum(ready) / (first + last)
-            show_target("ready to spill, over recording alone", ratio, at_most=1.01, form="{:.3f}")
-            show("  recording alone, over itself", f"{last / first:.3f}", "the noise in that")
+
+
+@benchmark(GPU, "torch")
+def never_overflows(bench):
+    """launch-bound steps, in processes that take short turns, since two that are alike differ by several percent"""
+    processes, rounds = 6, 12
+
+    def burst(child):
+        print(file=child.stdin, flush=True)
+        return float(child.stdout.readline())
+
+    with JobQueue(bench, 0) as jobs:
+        names = [jobs.add(BURSTS, record=True, spill=it) for it in [False, True] * processes]
+        # The first step loads kernels.
+        with ThreadPoolExecutor(len(names)) as threads:
+            list(threads.map(burst, jobs.children.values()))
+        seconds = list(interleaved(rounds, {it: functools.partial(burst, jobs.children[it]) for it in names}).values())
+    alone, ready = seconds[::2], seconds[1::2]
+    usual = statistics.mean(alone)
+    error = math.sqrt((statistics.variance(alone) + statistics.variance(ready)) / processes)
+    show("a step, recorded", f"{usual * 1e3:.2f} ms")
+    show_target("ready to spill, over that", statistics.mean(ready) / usual, at_most=1.01, form="{:.3f}")
+    show("  its standard error", f"{error / usual:.3f}")
 
 
 @benchmark(GPU, "cupy")

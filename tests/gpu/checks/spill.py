@@ -24,7 +24,7 @@ def expect_one_line(run, source, marker):
 def long_batch(job):
     def start(run, allocator, room, settings, status=0):
         env = {"PYTORCH_CUDA_ALLOC_CONF": allocator, "CUBLAS_WORKSPACE_CONFIG": ":4096:8", **settings}
-        return threads.submit(run, ["python3", TRAINING, room, job.folder / "lock"], env=env, status=status)
+        return threads.submit(run, ["python3", TRAINING, room], env=env, status=status)
 
     with ThreadPoolExecutor(3 * len(ALLOCATORS)) as threads:
         runs = {

@@ -1,10 +1,9 @@
 """Trains a small language model on batches of which one is several times the others.
 
-Usage: spill_training.py ROOM_MIB LOCK
-ROOM_MIB is the memory to leave on the card, or 0 for all of it. Runs with one LOCK file use the card in turn.
+Usage: spill_training.py ROOM_MIB
+ROOM_MIB is the memory to leave on the card, or 0 for all of it.
 """
 
-import fcntl
 import json
 import os
 import sys
@@ -13,6 +12,7 @@ import time
 import torch
 from ballast import leave_free
 from torch import nn
+from turns import wait_for_turn
 
 STEPS, LONG_STEP, LENGTH, WIDTH, WORDS = 24, 12, 256, 768, 8192
 RESERVE = 512 << 20
@@ -22,7 +22,7 @@ torch.manual_seed(0)
 layers = [nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH, dropout=0.0, batch_first=True) for _ in range(6)]
 model = nn.Sequential(nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-fcntl.flock(os.open(sys.argv[2], os.O_CREAT), fcntl.LOCK_EX)
+wait_for_turn()
 time.sleep(0.5)  # the last run's memory goes a moment after its lock
 model.cuda()
 room = int(sys.argv[1]) << 20

@@ -76,10 +76,6 @@ def long_batch():
     return trainer(24, llama(8, 2048, torch.float32), lambda number: (16 if number == 23 else 8, 1024 // SHRINK))
 
 
-def small_training():
-    return trainer(200 // SHRINK, llama(6, 256, torch.float32), lambda _: (4, 128))
-
-
 def dispatch_model():
     """Four fifths of the layers stay on the card."""
     for model in models:
