@@ -1,7 +1,7 @@
 """`stream_weights`: under `--spill`, some layers' weights wait on the host, and come while the layers before them run.
 
-Spilling cannot copy beside kernels, as it does not know what they write. Here a layer's weights are taken to be read
-only. They stay tensors of the card all the time, so a use outside the layer's call is slow and right.
+Spilling cannot copy beside kernels, as it does not know what they write. Here each call of a layer is checked for writes.
+Its weights stay tensors of the card all the time, so a use outside the layer's call is slow and right.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ from .side_effects import version
 SMALLEST_BYTES = 2 << 20
 # One runs while the next comes.
 LAYERS_ON_CARD = 2
+# An odd number, so that a change to the top bit of every word shows.
+FOLDS = 255
 
 
 def _own_stream() -> Any:
@@ -46,12 +48,17 @@ def _weights_on_host(layer: Module) -> list[Parameter]:
     return list(filter(host_blocks.holds, _plain_weights(layer)))
 
 
+def _users(storage: torch.UntypedStorage) -> int:
+    """The tensors in it."""
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
 def _can_leave(weight: Parameter) -> bool:
     if weight.is_quantized or offload.link_to(weight.device) is None or host_blocks.holds(weight):
         return False
     storage = weight.untyped_storage()
-    # Beside this variable only the weight has it. A view would go on with the old memory.
-    return bool(storage.nbytes() >= SMALLEST_BYTES and torch._C._storage_Use_Count(storage._cdata) <= 2)
+    # A view would go on with the old memory.
+    return bool(storage.nbytes() >= SMALLEST_BYTES and _users(storage) == 1)
 
 
 def _spread(layers: list[Module], count: int) -> list[Module]:
@@ -67,43 +74,60 @@ class _Copy:
         self.weight, self.version, self.on_host = weight, version(weight), offload.bytes_of(weight)
         self.on_card = torch.empty_like(self.on_host)
         self.wait: Callable[[], None] = link.copy(self.on_card, self.on_host)
+        self._touches = host_blocks.touches(self.on_host)
 
-    def is_of(self, memory: torch.Tensor) -> bool:
-        """Whether the weight is in that memory, and as it was."""
-        address = self.weight.untyped_storage().data_ptr()
-        return bool(address == memory.data_ptr() and version(self.weight) == self.version)
+    def is_current(self) -> bool:
+        is_untouched = version(self.weight) == self.version and host_blocks.touches(self.on_host) == self._touches
+        return is_untouched and self.is_in(self.on_host)
 
-    def is_unchanged(self) -> bool:
-        words = (it[: len(it) // 8 * 8].view(torch.int64) for it in (self.on_card, self.on_host))
-        return bool(torch.equal(*words))
+    def can_be_dropped(self) -> bool:
+        """Not if the layer has kept a view of it."""
+        return version(self.weight) == self.version and _users(self.on_card.untyped_storage()) == 2
+
+    def is_in(self, memory: torch.Tensor) -> bool:
+        return bool(self.weight.untyped_storage().data_ptr() == memory.data_ptr())
+
+
+def _checksums(copies: list[_Copy]) -> torch.Tensor:
+    """A write through `.data` or by a custom kernel counts no version. Each sum is over words that lie far apart."""
+    parts = []
+    for copy in copies:
+        folded = len(copy.on_card) // (8 * FOLDS) * 8 * FOLDS
+        sums = copy.on_card[:folded].view(torch.int64).view(FOLDS, -1).sum(0)
+        parts += [sums.view(torch.uint8), copy.on_card[folded:]]
+    return torch.cat(parts)
 
 
 class _StreamedLayer:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.is_tried = False
+        # Not once an early copy has gone stale, as it would again.
+        self.comes_early = True
 
 
 class _ModelCall:
     """The outermost call on a thread. No copy outlasts it, as the program may change weights between calls."""
 
-    def __init__(self, expected: list[Module]) -> None:
+    def __init__(self, expected: list[tuple[Module, _StreamedLayer]]) -> None:
         self.layers: list[Module] = []
         self._expected = expected
         self._ahead: dict[int, _Copy] = {}
         self._stream = _own_stream()
 
     def send_for_next(self, after: Module | None = None) -> None:
-        passed = next((count for count, it in enumerate(self._expected, 1) if it is after), 0)
+        passed = next((count for count, (it, _) in enumerate(self._expected, 1) if it is after), 0)
         del self._expected[:passed]
         self.drop_copies()
-        if self._expected and self._stream == _own_stream():
-            self._ahead = {id(it): _Copy(it) for it in _weights_on_host(self._expected[0])}
+        for layer, state in self._expected[:1]:
+            if state.comes_early and self._stream == _own_stream():
+                self._ahead = {id(it): _Copy(it) for it in _weights_on_host(layer)}
 
-    def take(self, weight: Parameter) -> _Copy:
-        early = self._ahead.get(id(weight))
-        is_good = early is not None and early.is_of(early.on_host) and self._stream == _own_stream()
-        return self._ahead.pop(id(weight)) if is_good else _Copy(weight)
+    def take(self, weight: Parameter, state: _StreamedLayer) -> _Copy:
+        if (early := self._ahead.get(id(weight))) and self._stream == _own_stream():
+            if early.is_current():
+                return self._ahead.pop(id(weight))
+            state.comes_early = False
+        return _Copy(weight)
 
     def drop_copies(self) -> None:
         while self._ahead:
@@ -138,7 +162,8 @@ class StreamWeights(ModuleFix):
 
     def _run_model(self, model: Module, work: Callable[[], Any]) -> Any:
         earlier = (it() for it in self._orders.get(model, ()))
-        call = self._thread.call = _ModelCall([it for it in earlier if it is not None and self._states[it]])
+        streamed = [(it, self._states[it]) for it in earlier if it is not None and self._states[it]]
+        call = self._thread.call = _ModelCall(streamed)
         try:
             call.send_for_next()
             result = work()
@@ -196,23 +221,28 @@ class StreamWeights(ModuleFix):
         if state is None:
             return work()
         with state.lock:
-            copies = [call.take(it) for it in _weights_on_host(layer)]
+            copies = [call.take(it, state) for it in _weights_on_host(layer)]
             for copy in copies:
                 copy.wait()
-                _point_at(copy.weight, copy.on_card)
+            call.send_for_next(after=layer)
+            if not copies:
+                return work()
+            before = _checksums(copies)
             try:
-                call.send_for_next(after=layer)
+                for copy in copies:
+                    _point_at(copy.weight, copy.on_card)
                 return work()
             finally:
-                self._put_back(copies, state)
+                self._put_back(copies, torch.equal(before, _checksums(copies)))
 
-    def _put_back(self, copies: list[_Copy], state: _StreamedLayer) -> None:
-        """A weight that is written, or that a backward pass may read, stays on the card from then on."""
-        for copy in copies:
-            # A write through `.data` counts no version, so a layer's first call is checked by its bytes.
-            is_same = copy.is_of(copy.on_card) and (state.is_tried or copy.is_unchanged())
-            if is_same and (self._has_graphs or not torch.is_grad_enabled()):
+    def _put_back(self, copies: list[_Copy], are_unchanged: bool) -> None:
+        """Weights that are written, or that a backward pass may read, stay on the card from then on."""
+        for copy in (it for it in copies if it.is_in(it.on_card)):
+            is_spare = are_unchanged and copy.can_be_dropped()
+            if self._has_graphs:
+                # A graph has the address on the host.
+                _point_at(copy.weight, copy.on_host if is_spare else copy.on_host.copy_(copy.on_card))
+            elif is_spare and not torch.is_grad_enabled():
                 _point_at(copy.weight, copy.on_host)
             else:
                 self.refused("weights that change, or are used with gradients, are left to --spill")
-        state.is_tried = True

@@ -1,8 +1,8 @@
 //! Decides which memory is on the card when not all of it fits.
 //!
 //! Memory moves in *pieces*. When a launch needs one that is on the host, the planner finds the earlier
-//! launch that is most like it, and expects what followed that one to follow again. The pieces whose
-//! next use is furthest off then make the room. Only speed depends on the answer.
+//! launch that is most like it, and expects what followed that one to follow again. The pieces that
+//! free the most bytes for the longest then go. Only speed depends on the answer.
 
 #![forbid(unsafe_code)]
 

@@ -15,6 +15,8 @@ pub struct PieceState {
     pub id: PieceId,
     pub size: u64,
     pub is_on_card: bool,
+    /// It is a cache's, holds no block, and is not about to get one.
+    pub is_vacant: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -38,11 +40,21 @@ struct ForeseenPiece {
     size: u64,
     /// In launches from now.
     next_use: u64,
+    is_vacant: bool,
+}
+
+/// Of the pieces with no use foreseen, the later kind goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Dispensability {
+    YetToCome,
+    Used,
+    PassedOver,
+    Vacant,
 }
 
 struct RoomMaker {
     spare: i64,
-    /// The furthest use last.
+    /// The first to go last.
     victims: Vec<ForeseenPiece>,
     moves: PlannedMoves,
 }
@@ -71,7 +83,7 @@ impl LaunchHistory {
         let is_missed = |piece: &&PieceState| !piece.is_on_card && self.is_in_latest(piece.id);
         let precedent = pieces.iter().filter(is_missed).find_map(|piece| self.precedent(piece.id));
         let (mut missed, mut away, mut victims) = (Vec::new(), Vec::new(), Vec::new());
-        for &PieceState { id, size, is_on_card } in pieces {
+        for &PieceState { id, size, is_on_card, is_vacant } in pieces {
             let list = match (is_on_card, self.is_in_latest(id)) {
                 (true, true) => continue,
                 (true, false) => &mut victims,
@@ -79,14 +91,20 @@ impl LaunchHistory {
                 (false, false) => &mut away,
             };
             let next_use = self.next_use(id, precedent).unwrap_or(NEVER);
-            list.push(ForeseenPiece { id, size, next_use });
+            list.push(ForeseenPiece { id, size, next_use, is_vacant });
         }
         // Where no use is foreseen, memory is taken to be used in the order in which it was allocated.
-        // What has been passed over goes first, then what has been idle the longest, and last what is to come.
         let reached = missed.first().map_or(0, |it| it.id);
-        victims.sort_by_cached_key(|it| match self.last_use(it.id) {
-            0 => (it.next_use, if it.id < reached { 2 } else { 0 }, Reverse(0), it.id),
-            last_use => (it.next_use, 1, Reverse(last_use), it.id),
+        victims.sort_by_cached_key(|it| {
+            let last_use = self.last_use(it.id);
+            let kind = match last_use {
+                _ if it.is_vacant => Dispensability::Vacant,
+                0 if it.id < reached => Dispensability::PassedOver,
+                0 => Dispensability::YetToCome,
+                _ => Dispensability::Used,
+            };
+            // A small piece costs nearly as much to map as a large one, and makes less room.
+            (it.next_use.saturating_mul(it.size), kind, it.size, Reverse(last_use), it.id)
         });
         missed.sort_by_key(|it| it.next_use);
         away.sort_by_key(|it| it.next_use);

@@ -22,7 +22,7 @@ impl ReplayedCard {
         let place = |(id, size)| {
             let is_on_card = spare >= size as i64;
             spare -= if is_on_card { size as i64 } else { 0 };
-            PieceState { id, size, is_on_card }
+            PieceState { id, size, is_on_card, is_vacant: false }
         };
         Self { pieces: (0..).zip(sizes).map(place).collect(), history: Default::default(), spare }
     }
@@ -201,4 +201,27 @@ fn training_step() -> ReplayedStep {
 #[test]
 fn training() {
     assert_near_least(&vec![training_step(); 8], 1.15);
+}
+
+#[test]
+fn large_pieces_make_the_room() {
+    let sizes = [32, 32, 16, 4, 2];
+    let mut card = ReplayedCard::new(sizes.into_iter().cycle().take(300), 60 * 86 * 4 / 5);
+    let step =
+        Vec::from_iter((0..60).map(|it| launch(1, std::slice::from_ref(&(5 * it..5 * it + 5)))));
+    let mut run = || Vec::from_iter(step.iter().flat_map(|it| card.launch(it, 0).to_host));
+    let gone = (0..5).map(|_| run()).last().unwrap();
+    assert!(gone.len() >= 32 && gone.iter().all(|&id| sizes[id as usize % 5] == 32), "{gone:?}");
+}
+
+/// The first overflow comes at the end of a forward pass, of which no launch was seen.
+#[test]
+fn a_first_backward_pass_sends_away_what_it_has_freed() {
+    let mut card = ReplayedCard::new((0..100).map(|_| 1), 80);
+    let mut brought = 0;
+    for id in (0..100).rev() {
+        brought += card.launch(&(1, vec![id]), 0).to_card.len();
+        card.pieces[id as usize].is_vacant = true;
+    }
+    assert!((20..=21).contains(&brought), "{brought}");
 }

@@ -82,6 +82,8 @@ pub struct SpillBook {
     pub most_at_overflow: BTreeMap<u8, u64>,
     /// The size of all the pieces.
     pub bytes: u64,
+    /// It changes whenever a piece comes, goes or moves.
+    pub revision: u64,
     /// Pages that no piece has any more.
     pub vacated: Vec<OwnedPages>,
     pub histories: BTreeMap<u8, LaunchHistory>,
@@ -188,6 +190,7 @@ impl SpillBook {
 
     fn count(&mut self, id: PieceId, sign: i64) {
         let MovablePiece { pages, cache, .. } = &self.pieces[&id];
+        self.revision += 1;
         self.bytes = self.bytes.saturating_add_signed(sign * pages.size as i64);
         if pages.is_on_host {
             let bytes = self.on_host.entry((pages.device, cache.is_some())).or_default();

@@ -7,13 +7,10 @@ use super::timing::TimedWork;
 use super::{Spilling, active};
 use crate::abi::{Handle, SUCCESS, Status};
 use crate::arguments::KernelLaunch;
-use crate::layers;
 use crate::threads::lock;
+use crate::{layers, uses};
 use gpumemtrace_capture::Space;
 use gpumemtrace_planner::{Leeway, PieceId, PieceState, PlannedMoves};
-use gpumemtrace_pool::MAX_SHARED;
-use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicI64, AtomicU32};
 use std::time::{Duration, Instant};
@@ -53,32 +50,12 @@ impl MoveBackoff {
     }
 }
 
-/// The end of each large block that a cache has handed out, by its address.
-#[derive(Default)]
-pub struct TensorExtents(Mutex<BTreeMap<u64, u64>>);
-
-impl TensorExtents {
-    /// `change` is negative for a free.
-    #[inline]
-    pub fn note(&self, address: u64, change: i64) {
-        match change.unsigned_abs() {
-            ..=MAX_SHARED => {}
-            size if change > 0 => _ = lock(&self.0).insert(address, address.saturating_add(size)),
-            _ => _ = lock(&self.0).remove(&address),
-        }
-    }
-
-    fn end_of(&self, address: u64) -> Option<u64> {
-        let (_, &end) = lock(&self.0).range(..=address).next_back()?;
-        (address < end).then_some(end)
-    }
-}
-
 /// Makes a launch that goes past the layers, unless one of them has to see it.
 #[inline(always)]
 pub fn launch_unwatched(real: impl FnOnce() -> Status) -> Option<Status> {
     let layers = layers::installed().len();
-    let spilling = (layers == 1).then(active).flatten().filter(|it| !it.is_watching());
+    let spilling =
+        (layers == 1).then(active).flatten().filter(|it| !it.is_watching() && !it.lent.any());
     let pass = spilling.map(|spilling| spilling.gate.enter());
     (layers == 0 || pass.is_some()).then(real)
 }
@@ -97,7 +74,13 @@ impl Spilling {
     ) -> Status {
         let (kernel, is_captured) = (launch.kernel(), self.session.is_capturing(stream));
         let is_wanted = self.is_watching() || (is_captured && self.moves_ahead);
-        let words = (is_wanted && kernel != 0).then(|| launch.words()).flatten();
+        let has_lent = self.lent.any();
+        let words =
+            ((is_wanted || has_lent) && kernel != 0).then(|| uses::words_of(launch)).flatten();
+        if has_lent {
+            self.lent.note_launch(words.as_deref());
+        }
+        let words = words.filter(|_| is_wanted);
         let pieces = words.map(|words| self.operands(&words, is_captured)).unwrap_or_default();
         // Such a kernel works in tiles, and takes ten to a hundred times as long over the link.
         let is_tiled = launch.shape.shared_bytes >= SMALLEST_TILES;
@@ -114,6 +97,7 @@ impl Spilling {
 
     /// A graph is taken to use all that any captured launch did.
     pub(super) fn before_replay(&self, graph: Handle) {
+        self.lent.note_launch(None);
         if self.is_watching() {
             let book = lock(&self.book);
             let captured = book.pieces.iter().filter(|(_, piece)| piece.is_in_graph);
@@ -131,7 +115,7 @@ impl Spilling {
         for &word in words {
             let Some(first) = book.piece_at(word) else { continue };
             book.pieces.entry(first).and_modify(|piece| piece.is_pointed_at = true);
-            match self.tensors.end_of(word) {
+            match self.tensors.extents().end_of(word) {
                 Some(end) => found.extend(book.pieces_in(word, end - word).map(|(_, id)| id)),
                 None if book.pieces[&first].cache.is_some() => found.push(first),
                 None => {
@@ -171,27 +155,34 @@ impl Spilling {
         drop(book);
         let Some(spare) = self.spare_on_card(device, 1) else { return 0 };
         let may_stay = may_stay();
-        let first_plan = plan(&lock(&self.book), device, Leeway { spare, may_stay });
-        if !first_plan.to_card.is_empty() {
+        let book = lock(&self.book);
+        let early_plan = self.plan(&book, device, Leeway { spare, may_stay });
+        let planned_for = (book.revision, spare);
+        drop(book);
+        if !early_plan.to_card.is_empty() {
             self.backoff.attempt(|patience| {
                 let Some(still) = self.stillness(patience) else { return false };
                 // Other threads may have launched, allocated and freed meanwhile.
                 lock(&self.book).histories.entry(device).or_default().repeat(kernel, &pieces);
-                self.exchange(&still, device, |book, spare| {
-                    plan(book, device, Leeway { spare, may_stay })
+                self.exchange(&still, device, |book, spare| match (book.revision, spare) {
+                    now if now == planned_for => early_plan,
+                    _ => self.plan(book, device, Leeway { spare, may_stay }),
                 })
             });
         }
         Some(on_host(&lock(&self.book))).filter(|&bytes| bytes <= may_stay).unwrap_or(0)
     }
-}
 
-fn plan(book: &SpillBook, device: u8, leeway: Leeway) -> PlannedMoves {
-    let pieces = book.pieces.iter().filter(|(_, piece)| piece.pages.device == device);
-    let states = Vec::from_iter(pieces.map(|(&id, piece)| PieceState {
-        id,
-        size: piece.pages.size,
-        is_on_card: !piece.pages.is_on_host,
-    }));
-    book.histories[&device].plan(&states, leeway)
+    fn plan(&self, book: &SpillBook, device: u8, leeway: Leeway) -> PlannedMoves {
+        let tensors = self.tensors.extents();
+        let pieces = book.pieces.iter().filter(|(_, piece)| piece.pages.device == device);
+        let states = Vec::from_iter(pieces.map(|(&id, piece)| {
+            let size = piece.pages.size;
+            let is_vacant = piece.cache.is_some()
+                && piece.places.iter().all(|&at| tensors.will_leave_vacant(at..at + size));
+            PieceState { id, size, is_on_card: !piece.pages.is_on_host, is_vacant }
+        }));
+        drop(tensors);
+        book.histories[&device].plan(&states, leeway)
+    }
 }

@@ -21,6 +21,7 @@ mod queries;
 mod returning;
 mod sharing;
 mod stock;
+mod tensors;
 mod timing;
 
 pub use caches::{CacheKind, CacheLevels, cache_changed, cache_is_growing, cache_refused};
@@ -37,13 +38,14 @@ use announcing::Announcer;
 use book::SpillBook;
 use caches::CacheWatch;
 use gate::CallGate;
-use launches::{MoveBackoff, TensorExtents};
+use launches::MoveBackoff;
 use lending::LentBlocks;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicPtr};
 use stock::HostStock;
+use tensors::TensorWatch;
 use timing::ReadTrials;
 
 static SPILLING: AtomicPtr<Spilling> = AtomicPtr::new(null_mut());
@@ -65,7 +67,7 @@ struct Spilling {
     room: CardRoom,
     peers: Peers,
     book: Mutex<SpillBook>,
-    tensors: TensorExtents,
+    tensors: TensorWatch,
     backoff: MoveBackoff,
     trials: Mutex<ReadTrials>,
     /// By the coarse clock.
@@ -96,7 +98,7 @@ pub fn start(session: &'static Session) -> Option<&'static dyn ReroutingLayer> {
         room: CardRoom::default(),
         peers: Peers::default(),
         book: Mutex::default(),
-        tensors: TensorExtents::default(),
+        tensors: TensorWatch::default(),
         backoff: MoveBackoff::default(),
         trials: Mutex::default(),
         next_return: 0.into(),
@@ -125,6 +127,7 @@ impl ReroutingLayer for Spilling {
                 return self.launch(launch, stream, || beneath.pass(request));
             }
             Replay { graph } => self.before_replay(graph),
+            Access(ranges) if self.lent.any() => self.lent.note_copy(ranges),
             // It may be the call that begins the capture.
             Other if self.session.captures.any() => self.gate.let_marks_finish(),
             _ => {}

@@ -39,11 +39,15 @@ struct PageShelf {
     in_use: u64,
     /// The device and size of each that is to be made ahead.
     orders: Vec<(u8, u64)>,
-    /// Orders are placed once, until all has been idle for long.
+    /// Once they are done, no more are placed until all has been idle for long.
     has_ordered: bool,
 }
 
 impl PageShelf {
+    fn has_had_orders(&self) -> bool {
+        self.has_ordered && self.orders.is_empty()
+    }
+
     fn held(&self) -> u64 {
         self.in_use + self.idle.iter().map(|pages| pages.size).sum::<u64>()
     }
@@ -165,19 +169,21 @@ impl Spilling {
             return;
         }
         self.stock.needed_until.store(now + IDLE_LIFE, Relaxed);
-        if std::mem::replace(&mut lock(&self.stock.shelf).has_ordered, true) {
+        if lock(&self.stock.shelf).has_had_orders() {
             return;
         }
-        // What will spill is probably cut like what the program has.
+        // What will spill is probably cut like what the program has by now, and large pieces go first.
         let mut by_size = BTreeMap::from([(LARGEST_PIECE, 1)]);
         for piece in lock(&self.book).pieces.values() {
             *by_size.entry(piece.pages.size).or_default() += piece.pages.size;
         }
-        let all: u64 = by_size.values().sum();
+        let all: f64 = by_size.iter().map(|(&size, &bytes)| size as f64 * bytes as f64).sum();
         let mut shelf = lock(&self.stock.shelf);
         let wanted = (total / NEARLY_FULL_DIVISOR).min(MOST_AHEAD).saturating_sub(shelf.held());
+        shelf.has_ordered = true;
+        shelf.orders.clear();
         for (size, bytes) in by_size {
-            let count = (wanted / size) as f64 * (bytes as f64 / all as f64);
+            let count = wanted as f64 * bytes as f64 / all;
             shelf.orders.extend(std::iter::repeat_n((device, size), count as usize));
         }
         drop(shelf);

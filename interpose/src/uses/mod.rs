@@ -10,7 +10,7 @@ mod repeats;
 mod tables;
 
 use crate::abi::{Handle, SUCCESS, Status};
-use crate::arguments::{ArgList, KernelLaunch};
+use crate::arguments::{ArgList, KernelLaunch, KernelParameters};
 use crate::session::Session;
 use crate::settings;
 use crate::trace::LiveTrace;
@@ -107,6 +107,19 @@ pub fn abandon_after_fork() {
 pub fn watcher() -> Option<&'static UseWatcher> {
     // SAFETY: a stored value is never freed.
     unsafe { WATCHER.load(Acquire).as_ref() }
+}
+
+/// The aligned words of a launch's arguments. Asking the driver for their places takes longer than a launch.
+pub fn words_of(launch: KernelLaunch) -> Option<Vec<u64>> {
+    // Without a session, nothing tells the table of unloads.
+    let watcher = crate::session::current().and(watcher());
+    let known = watcher.and_then(|watcher| watcher.kernels.cached(launch.kernel()));
+    let parameters = match known {
+        Some(known) => known.parameters()?,
+        None => &KernelParameters::of(launch.kernel())?,
+    };
+    // SAFETY: they are this kernel's, as the table forgets a handle when it is unloaded.
+    Some(unsafe { launch.arguments(parameters) }.flat_map(ArgList::iter).collect())
 }
 
 /// Runs `work` if uses are on and a call succeeded, and returns that call's status.

@@ -44,12 +44,25 @@ def serve(model, stage):
     print(f"ON HOST {stage} {count_on_host(model)}", file=sys.stderr)
 
 
-def new_model(write=None):
+def new_model():
     with torch.device(DEVICE):
-        model = nn.Sequential(*[Layer() for _ in range(DEPTH)])
-    for layer in model:
+        return nn.Sequential(*[Layer() for _ in range(DEPTH)])
+
+
+def serve_writing(stage, layers, write):
+    for layer in layers:
         layer.write = write
-    return model
+    serve(model, stage)
+    for layer in layers:
+        layer.write = None
+
+
+def swap_rows(weight):
+    weight.data[:2] = weight.data[:2].flip(0)
+
+
+def patch(layer, _):
+    layer.down.weight.data.mul_(1.01)
 
 
 def infer(inputs):
@@ -79,15 +92,23 @@ show("state", *model.state_dict().values())
 show("outside", *[batch @ layer.up.weight for layer in model], copy.deepcopy(model[3]).up.weight)
 with ThreadPoolExecutor(3) as threads:
     show("threads", *threads.map(infer, [batch * it for it in range(6)]))
-for layer in model[:6]:
-    layer.write = lambda weight: weight.mul_(1.01)
-serve(model, "written")
-for layer in model:
-    layer.write = None
+serve_writing("written", model[:6], lambda weight: weight.mul_(1.01))
 model(batch).square().sum().backward(inputs=[model[0].norm.weight])
 show("trained", model[0].norm.weight.grad, *model.parameters())
 print(f"ON HOST trained {count_on_host(model)}", file=sys.stderr)
-del model, weight, layer
+del model, weight
 gc.collect()
-model = new_model(lambda weight: weight.data.mul_(1.01))
-serve(model, "written_through_data")
+
+# Writes that count no version, and begin once the weights are streamed.
+model = new_model()
+serve(model, "second")
+hooks = [layer.register_forward_pre_hook(patch) for layer in model]
+serve(model, "patched_before_the_call")
+for hook in hooks:
+    hook.remove()
+serve_writing("written_through_data", model[::2], swap_rows)
+views = []
+serve_writing("viewed", model[1::2], lambda weight: views.append(weight.detach()))
+for view in views[:DEPTH]:
+    view.data.mul_(1.01)
+show("written_through_views", infer(batch), *model.parameters())
