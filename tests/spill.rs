@@ -341,6 +341,47 @@ fn each_episode_is_one_failure_with_the_whole_need() {
     }
 }
 
+fn on_small_card(script: &str) -> Recorded {
+    let mut command = common::simulated("python3");
+    command.args(["-c", script]).envs([("GPUSIM_MEMORY", "1200M"), ("GPUMEMTRACE_SPILL", "1G")]);
+    record_any(&mut command)
+}
+
+#[test]
+fn the_first_screen_has_the_large_episode_and_not_a_slight_later_one() {
+    let run = on_small_card(
+        "import torch
+for size in (1100, 720):
+    batch = torch.empty(size << 20)
+    del batch
+    torch.cuda.empty_cache()
+    small = [torch.empty(2 << 20) for _ in range(4)]",
+    );
+    let episodes = run.report()["ooms"].as_array().unwrap().clone();
+    assert_eq!(episodes.iter().filter(|it| it["spilled"] == true).count(), 2);
+    let text = run.report_text();
+    assert!(text.lines().take(4).any(|line| line.contains("asked for 1.07 GiB")), "{text}");
+}
+
+#[test]
+fn a_list_that_spills_is_a_leak_only_if_no_work_follows() {
+    let cause = |count: u32| {
+        let run = on_small_card(&format!(
+            "import time, torch
+matrices = [torch.empty(16 << 20) for _ in range({count})]
+for _ in range(30):
+    state = torch.empty(1 << 20)
+    time.sleep(0.05)"
+        ));
+        let report = run.report();
+        let failures = report["ooms"].as_array().unwrap();
+        let failure = failures.iter().rfind(|it| it["recovered"] == false).unwrap();
+        [&failure["outcome"], &failure["cause"]].map(|it| it.as_str().unwrap().to_owned())
+    };
+    assert_eq!(cause(48), ["spilled", "peak"]);
+    assert_eq!(cause(1000), ["fatal", "leak"]);
+}
+
 #[test]
 fn run_spills_and_a_gate_fails_on_it() {
     let folder = tempfile::tempdir().unwrap();

@@ -15,7 +15,7 @@ use crate::layers::calls;
 use crate::threads::lock;
 use gpumemtrace_capture::{Op, Space};
 use gpumemtrace_planner::{PieceId, PlannedMoves};
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 /// In each direction, so that the link never waits for us.
@@ -37,19 +37,44 @@ struct PieceCopy {
 struct CopyLane {
     stream: Handle,
     to_host: bool,
-    waiting: VecDeque<PieceId>,
+    /// By size, each with its place in the plan. No list is empty.
+    waiting: BTreeMap<u64, VecDeque<(usize, PieceId)>>,
     under_way: VecDeque<PieceCopy>,
     moved: Vec<PieceId>,
 }
 
 impl CopyLane {
-    fn new(to_host: bool, pieces: Vec<PieceId>) -> Option<Self> {
+    fn new(to_host: bool, pieces: &[PieceId], book: &SpillBook) -> Option<Self> {
         const NON_BLOCKING: u32 = 1;
         let mut stream = 0;
         let status =
             call_driver!(c"cuStreamCreate"(&mut stream => *mut Handle, NON_BLOCKING => u32));
         let (stream, (under_way, moved)) = (if_ok(status, stream)?, Default::default());
-        Some(Self { stream, to_host, waiting: pieces.into(), under_way, moved })
+        let mut waiting = BTreeMap::<_, VecDeque<_>>::new();
+        for (place, &id) in pieces.iter().enumerate() {
+            waiting.entry(book.pieces[&id].pages.size).or_default().push_back((place, id));
+        }
+        Some(Self { stream, to_host, waiting, under_way, moved })
+    }
+
+    /// That of the first waiting piece which passes the test. It is given a size, and how many wait with it.
+    fn first_size(&self, test: impl Fn(u64, usize) -> bool) -> Option<u64> {
+        let passing = self.waiting.iter().filter(|&(&size, all)| test(size, all.len()));
+        passing.min_by_key(|(_, all)| all.front()).map(|(&size, _)| size)
+    }
+
+    fn take_waiting(&mut self, size: u64) -> Option<PieceId> {
+        let (_, id) = self.waiting.get_mut(&size)?.pop_front()?;
+        self.waiting.retain(|_, all| !all.is_empty());
+        Some(id)
+    }
+
+    /// How many pages of this size it is going to vacate.
+    fn leaving(&self, size: u64) -> usize {
+        // With none under way, those that wait may never get their pages.
+        let waiting = self.waiting.get(&size).filter(|_| !self.under_way.is_empty());
+        let under_way = self.under_way.iter().filter(|it| it.target.size == size);
+        under_way.count() + waiting.map_or(0, VecDeque::len)
     }
 
     fn has_finished_one(&self) -> bool {
@@ -73,33 +98,32 @@ struct PieceExchange<'a> {
 }
 
 impl PieceExchange<'_> {
-    fn size_of(&self, id: PieceId) -> u64 {
-        self.book.pieces[&id].pages.size
-    }
-
     /// Takes a waiting piece, with the pages for it. Those that another has just left are the cheapest, so
-    /// a piece waits for any of its size that are in `leaving`.
-    fn next_move(&mut self, lane: &mut CopyLane, leaving: &[u64]) -> Option<(PieceId, OwnedPages)> {
+    /// a piece waits for any of its size that are `leaving`.
+    fn next_move(
+        &mut self,
+        lane: &mut CopyLane,
+        leaving: &dyn Fn(u64) -> usize,
+    ) -> Option<(PieceId, OwnedPages)> {
         let (to_host, room) = (lane.to_host, self.room);
-        let sizes = Vec::from_iter(lane.waiting.iter().map(|&id| self.size_of(id)));
         let (vacated, stock) = (&mut self.book.vacated, &self.spilling.stock);
-        let fitting = || sizes.iter().enumerate().filter(|it| to_host || *it.1 as i64 <= room);
+        let fits = |size| to_host || size as i64 <= room;
         let left = |size| vacated.iter().position(|it| (it.is_on_host, it.size) == (to_host, size));
-        if let Some((at, pages)) = fitting().find_map(|(at, &size)| Some((at, left(size)?))) {
-            return lane.waiting.remove(at).zip(Some(vacated.swap_remove(pages)));
+        if let Some(size) = lane.first_size(|size, _| fits(size) && left(size).is_some()) {
+            let at = left(size)?;
+            return lane.take_waiting(size).zip(Some(vacated.swap_remove(at)));
         }
-        let count = |all: &[u64], size| all.iter().filter(|&&it| it == size).count();
-        let (at, &size) = fitting().find(|it| count(&sizes, *it.1) > count(leaving, *it.1))?;
+        let size = lane.first_size(|size, count| fits(size) && count > leaving(size))?;
         stock.put_back(vacated.extract_if(.., |it| it.is_on_host == to_host));
         let pages = match to_host {
             true => stock.take(self.device, [size].into_iter(), size).ok()?.pop(),
             false => OwnedPages::on_card(self.device, size),
         }?;
-        lane.waiting.remove(at).zip(Some(pages))
+        lane.take_waiting(size).zip(Some(pages))
     }
 
     /// Begins as many copies as there are pages for.
-    fn fill(&mut self, lane: &mut CopyLane, leaving: &[u64]) {
+    fn fill(&mut self, lane: &mut CopyLane, leaving: &dyn Fn(u64) -> usize) {
         while lane.under_way.len() < COPIES_UNDER_WAY
             && let Some((id, mut target)) = self.next_move(lane, leaving)
         {
@@ -186,11 +210,8 @@ impl PieceExchange<'_> {
     fn run(&mut self, lanes: &mut [CopyLane; 2]) {
         loop {
             let [out, back] = lanes;
-            self.fill(out, &[]);
-            // With none under way, those that wait to leave may never get host pages.
-            let waiting = out.waiting.iter().copied().filter(|_| !out.under_way.is_empty());
-            let leaving = out.under_way.iter().map(|it| it.id).chain(waiting);
-            self.fill(back, &Vec::from_iter(leaving.map(|id| self.size_of(id))));
+            self.fill(out, &|_| 0);
+            self.fill(back, &|size| out.leaving(size));
             if lanes.iter().all(|lane| lane.under_way.is_empty()) {
                 return;
             }
@@ -219,7 +240,8 @@ impl Spilling {
             if to_card.is_empty() {
                 return Some(());
             }
-            let mut lanes = [CopyLane::new(true, to_host)?, CopyLane::new(false, to_card)?];
+            let mut lanes =
+                [CopyLane::new(true, &to_host, book)?, CopyLane::new(false, &to_card, book)?];
             // With the host at its bound, the reserve lends the room for a first piece to leave it.
             let room = spare + LARGEST_PIECE as i64;
             PieceExchange { spilling: self, still, book, device, room }.run(&mut lanes);

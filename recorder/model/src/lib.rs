@@ -315,9 +315,14 @@ impl Model {
         self.index.failures.omitted
     }
 
-    /// The index of the last failure that was not retried with success.
+    /// The index of the last failure that was not retried with success. A late episode of spilling
+    /// gives way to an earlier one that was over twice as large.
     pub fn fatal_failure(&self) -> Option<usize> {
-        self.failures().iter().rposition(|failure| !failure.recovered)
+        let failed = self.failures().iter().enumerate().rev().filter(|(_, it)| !it.recovered);
+        let episodes = failed.clone().map_while(|(at, it)| Some((at, it.spill()?.most_bytes)));
+        let most = episodes.clone().map(|(_, bytes)| bytes).max().unwrap_or(0);
+        let large = episodes.filter(|&(_, bytes)| bytes >= most / 2).map(|(at, _)| at);
+        large.chain(failed.map(|(at, _)| at)).next()
     }
 
     /// That failure.

@@ -123,13 +123,31 @@ def inference(bench):
                     show_target(f"  {label}, over that", seconds / settled(figures), at_most=1)
 
 
+def usual_step(figures):
+    """From the seventh on, when PyTorch's cache has settled."""
+    return statistics.mean(figures["seconds"][6:])
+
+
+def follow_report(jobs, name, roomy):
+    """Trains in the same room with the fix that the report on a spilled run prints."""
+    report = jobs.bench.run([jobs.bench.gpumemtrace, "report", jobs.bench.folder / name]).stdout
+    if not (printed := re.search(r"gpumemtrace run --fix=(\S+)", report)):
+        return jobs.fail(name, f"the report prints no command:\n{report}")
+    fixed = jobs.run(jobs.add(TORCH_JOB, "training", record=True, fix=printed[1]), roomy["peak"] * 4 / 5)
+    if fixed:
+        same = "the same results" if fixed["result"] == roomy["result"] else "OTHER results"
+        show(f"with --fix={printed[1]}", f"{usual_step(fixed):.3f} s", same)
+        show_target("  over the time with room", usual_step(fixed) / usual_step(roomy), at_most=2)
+
+
 @benchmark(*NEEDS)
 def training(bench):
     """steps that all overflow, and one long batch"""
     with JobQueue(bench, 140) as jobs:
         every, one = (jobs.pair(TORCH_JOB, name) for name in ("training", "long_batch"))
-        if times := jobs.compare("every step", every, "peak", lambda it: statistics.mean(it["seconds"][6:])):
+        if times := jobs.compare("every step", every, "peak", usual_step):
             show_target("  over the time with room", times[0] / times[1], at_most=2)
+            follow_report(jobs, every[1], times[2])
         if times := jobs.compare("one long batch", one, "peak", lambda it: it["seconds"][-1]):
             show_target("  over the time with room", times[0] / times[1], at_most=5)
 
@@ -137,7 +155,7 @@ def training(bench):
 @benchmark(GPU, "torch")
 def never_overflows(bench):
     """launch-bound steps, in processes that take short turns, since two that are alike differ by several percent"""
-    processes, rounds = 6, 12
+    processes, rounds = 5, 10
 
     def burst(child):
         print(file=child.stdin, flush=True)

@@ -95,7 +95,11 @@ pub(super) fn apply(suspects: &mut [Suspect], model: &Model, failure: Option<&Fa
         failure.zip(stretch).is_some_and(|(it, stretch)| fails_in(stretch, it, model));
     excuse(suspects, Excuse::SetUp, |it| {
         let needed = if loop_failed { SET_UP_STEPS_BEFORE_A_FAILURE } else { SET_UP_STEPS };
-        let did_nothing_else = loop_failed || (failure.is_none() && ran_until_the_exit(it, model));
+        // A loop that spilled went on, so the trace shows whether work followed it.
+        let did_nothing_else = match failure {
+            Some(failure) if failure.spill().is_none() => loop_failed,
+            _ => ran_until_the_exit(it, model),
+        };
         it.is_set_up() && (it.leak.steps < needed || !did_nothing_else)
     });
     let had_a_part = loop_failed && grown >= peak / PEAK_DIVISOR;
