@@ -27,10 +27,10 @@ macro_rules! sources {
 }
 
 const LOADER: &str = include_str!("../../python/fix/loader.py");
-const SOURCES: [(&str, &str); 17] = sources!(
+const SOURCES: [(&str, &str); 18] = sources!(
     "allocator" "caches" "calls" "catalogue" "chunked_loss" "cross_entropy" "host_blocks" "logits"
     "no_grad" "offload" "optimizer" "outcome" "recompute" "side_effects" "slices" "stream_weights"
-    "targets"
+    "targets" "writes"
 );
 
 static RECORD: NativeFunction = NativeFunction::new(c"record", record);

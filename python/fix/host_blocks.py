@@ -10,7 +10,6 @@ import torch
 _library = ctypes.CDLL(None)
 _library.gpumemtrace_take_shortfall.restype = ctypes.c_int64
 _library.gpumemtrace_borrow_host_block.restype = ctypes.c_uint64
-_library.gpumemtrace_host_block_touches.restype = ctypes.c_uint64
 _addresses: set[int] = set()
 
 
@@ -45,8 +44,3 @@ def borrow(size: int, device: torch.device) -> torch.Tensor | None:
 
 def holds(tensor: torch.Tensor) -> bool:
     return tensor.untyped_storage().data_ptr() in _addresses
-
-
-def touches(tensor: torch.Tensor) -> int:
-    """It grows with each launch, copy or fill that may write the tensor's block."""
-    return int(_library.gpumemtrace_host_block_touches(ctypes.c_uint64(tensor.untyped_storage().data_ptr())))

@@ -17,7 +17,7 @@ import torch
 from torch.nn import Module, Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import host_blocks, offload, targets
+from . import host_blocks, offload, targets, writes
 from .calls import Forward, ModuleFix
 from .outcome import Recorder
 from .side_effects import version
@@ -26,8 +26,6 @@ from .side_effects import version
 SMALLEST_BYTES = 2 << 20
 # One runs while the next comes.
 LAYERS_ON_CARD = 2
-# An odd number, so that a change to the top bit of every word shows.
-FOLDS = 255
 
 
 def _own_stream() -> Any:
@@ -37,7 +35,7 @@ def _own_stream() -> Any:
 def _point_at(weight: Parameter, memory: torch.Tensor) -> None:
     with torch.inference_mode(weight.is_inference()):
         layout = weight.storage_offset(), weight.shape, weight.stride()
-        weight.data = weight.data.new_empty(0).set_(memory.untyped_storage(), *layout)
+        weight.data = weight.new_empty(0).set_(memory.untyped_storage(), *layout)
 
 
 def _plain_weights(layer: Module) -> list[Parameter]:
@@ -48,17 +46,15 @@ def _weights_on_host(layer: Module) -> list[Parameter]:
     return list(filter(host_blocks.holds, _plain_weights(layer)))
 
 
-def _users(storage: torch.UntypedStorage) -> int:
-    """The tensors in it."""
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+def _has_views(weight: Parameter) -> bool:
+    return writes.users(weight.untyped_storage()) > 1
 
 
 def _can_leave(weight: Parameter) -> bool:
     if weight.is_quantized or offload.link_to(weight.device) is None or host_blocks.holds(weight):
         return False
-    storage = weight.untyped_storage()
     # A view would go on with the old memory.
-    return bool(storage.nbytes() >= SMALLEST_BYTES and _users(storage) == 1)
+    return bool(weight.untyped_storage().nbytes() >= SMALLEST_BYTES and not _has_views(weight))
 
 
 def _spread(layers: list[Module], count: int) -> list[Module]:
@@ -71,44 +67,26 @@ class _Copy:
     def __init__(self, weight: Parameter) -> None:
         link = offload.link_to(weight.device)
         assert link is not None
-        self.weight, self.version, self.on_host = weight, version(weight), offload.bytes_of(weight)
+        self._mark, self._version = writes.mark(weight), version(weight)
+        self.weight, self.on_host = weight, offload.bytes_of(weight)
         self.on_card = torch.empty_like(self.on_host)
         self.wait: Callable[[], None] = link.copy(self.on_card, self.on_host)
-        self._touches = host_blocks.touches(self.on_host)
 
     def is_current(self) -> bool:
-        is_untouched = version(self.weight) == self.version and host_blocks.touches(self.on_host) == self._touches
-        return is_untouched and self.is_in(self.on_host)
+        return self.is_in(self.on_host) and writes.mark(self.weight) == self._mark
 
     def can_be_dropped(self) -> bool:
         """Not if the layer has kept a view of it."""
-        return version(self.weight) == self.version and _users(self.on_card.untyped_storage()) == 2
+        return version(self.weight) == self._version and writes.users(self.on_card.untyped_storage()) == 2
 
     def is_in(self, memory: torch.Tensor) -> bool:
         return bool(self.weight.untyped_storage().data_ptr() == memory.data_ptr())
 
 
-def _checksums(copies: list[_Copy]) -> torch.Tensor:
-    """A write through `.data` or by a custom kernel counts no version. Each sum is over words that lie far apart."""
-    parts = []
-    for copy in copies:
-        folded = len(copy.on_card) // (8 * FOLDS) * 8 * FOLDS
-        sums = copy.on_card[:folded].view(torch.int64).view(FOLDS, -1).sum(0)
-        parts += [sums.view(torch.uint8), copy.on_card[folded:]]
-    return torch.cat(parts)
-
-
-class _StreamedLayer:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        # Not once an early copy has gone stale, as it would again.
-        self.comes_early = True
-
-
 class _ModelCall:
     """The outermost call on a thread. No copy outlasts it, as the program may change weights between calls."""
 
-    def __init__(self, expected: list[tuple[Module, _StreamedLayer]]) -> None:
+    def __init__(self, expected: list[tuple[Module, threading.RLock]]) -> None:
         self.layers: list[Module] = []
         self._expected = expected
         self._ahead: dict[int, _Copy] = {}
@@ -118,16 +96,18 @@ class _ModelCall:
         passed = next((count for count, (it, _) in enumerate(self._expected, 1) if it is after), 0)
         del self._expected[:passed]
         self.drop_copies()
-        for layer, state in self._expected[:1]:
-            if state.comes_early and self._stream == _own_stream():
-                self._ahead = {id(it): _Copy(it) for it in _weights_on_host(layer)}
+        for layer, lock in self._expected[:1]:
+            # A thread that is in the layer has its weights elsewhere.
+            if self._stream == _own_stream() and lock.acquire(blocking=False):
+                try:
+                    self._ahead = {id(it): _Copy(it) for it in _weights_on_host(layer) if not _has_views(it)}
+                finally:
+                    lock.release()
 
-    def take(self, weight: Parameter, state: _StreamedLayer) -> _Copy:
-        if (early := self._ahead.get(id(weight))) and self._stream == _own_stream():
-            if early.is_current():
-                return self._ahead.pop(id(weight))
-            state.comes_early = False
-        return _Copy(weight)
+    def take(self, weight: Parameter) -> _Copy:
+        early = self._ahead.get(id(weight))
+        is_good = early is not None and early.is_current() and self._stream == _own_stream()
+        return self._ahead.pop(id(weight)) if is_good else _Copy(weight)
 
     def drop_copies(self) -> None:
         while self._ahead:
@@ -137,15 +117,15 @@ class _ModelCall:
 class StreamWeights(ModuleFix):
     def __init__(self, value: str, record: Recorder) -> None:
         super().__init__(value, record)
-        # For each model, the layers that its last call ran. For each layer, its state once it has been chosen.
-        self._orders, self._states = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # For each model, the layers that its last call ran. For each layer, its lock once it has been chosen.
+        self._orders, self._locks = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._thread, self._choosing = threading.local(), threading.Lock()
         self._has_graphs = False
 
     def default_modules(self, model: Module) -> list[Module]:
         layers = targets.repeated_layers(model)
         for layer in layers:
-            self._states.setdefault(layer, None)
+            self._locks.setdefault(layer, None)
         return [model, *layers]
 
     def run(self, module: Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +134,7 @@ class StreamWeights(ModuleFix):
         if offload.is_capturing():
             self._has_graphs = True
             self.refused("a CUDA graph reads weights where they are")
-        elif module in self._states:
+        elif module in self._locks:
             return self._run_layer(module, work, call or _ModelCall([]))
         elif call is None and not torch.is_grad_enabled():
             return self._run_model(module, work)
@@ -162,7 +142,7 @@ class StreamWeights(ModuleFix):
 
     def _run_model(self, model: Module, work: Callable[[], Any]) -> Any:
         earlier = (it() for it in self._orders.get(model, ()))
-        streamed = [(it, self._states[it]) for it in earlier if it is not None and self._states[it]]
+        streamed = [(it, self._locks[it]) for it in earlier if it is not None and self._locks[it]]
         call = self._thread.call = _ModelCall(streamed)
         try:
             call.send_for_next()
@@ -188,7 +168,7 @@ class StreamWeights(ModuleFix):
         if not shortfall:
             return
         sizes = {id(it): sum(weight.nbytes for weight in _plain_weights(it) if _can_leave(weight)) for it in layers}
-        staying = [it for it in layers if sizes[id(it)] and not self._states[it]]
+        staying = [it for it in layers if sizes[id(it)] and not self._locks[it]]
         if not staying:
             self.refused("no more layers have plain weights of 2 MiB or more to themselves")
             return
@@ -202,8 +182,8 @@ class StreamWeights(ModuleFix):
         torch.cuda.empty_cache()
 
     def _send_away(self, layer: Module) -> bool:
-        state = self._states[layer] = _StreamedLayer()
-        with state.lock:
+        lock = self._locks[layer] = threading.RLock()
+        with lock:
             for weight in filter(_can_leave, _plain_weights(layer)):
                 on_host = host_blocks.borrow(weight.untyped_storage().nbytes(), weight.device)
                 if on_host is None:
@@ -212,28 +192,30 @@ class StreamWeights(ModuleFix):
                 offload.wait_for(weight.device)
                 on_host.copy_(offload.bytes_of(weight))
                 offload.wait_for(weight.device)
+                writes.watch(weight)
                 _point_at(weight, on_host)
         return True
 
     def _run_layer(self, layer: Module, work: Callable[[], Any], call: _ModelCall) -> Any:
         call.layers.append(layer)
-        state = self._states[layer]
-        if state is None:
+        lock = self._locks[layer]
+        if lock is None:
             return work()
-        with state.lock:
-            copies = [call.take(it, state) for it in _weights_on_host(layer)]
+        with lock:
+            copies = [call.take(it) for it in _weights_on_host(layer)]
             for copy in copies:
                 copy.wait()
             call.send_for_next(after=layer)
             if not copies:
                 return work()
-            before = _checksums(copies)
+            memories = [it.on_card for it in copies]
+            before = writes.checksums(memories)
             try:
                 for copy in copies:
                     _point_at(copy.weight, copy.on_card)
                 return work()
             finally:
-                self._put_back(copies, torch.equal(before, _checksums(copies)))
+                self._put_back(copies, torch.equal(before, writes.checksums(memories)))
 
     def _put_back(self, copies: list[_Copy], are_unchanged: bool) -> None:
         """Weights that are written, or that a backward pass may read, stay on the card from then on."""

@@ -96,6 +96,7 @@ def test_streamed_weights_give_the_results_of_a_card_with_room(rig):
     on_host = {stage: int(count) for stage, count in re.findall(r"ON HOST (\w+) (\d+)", streamed.stderr)}
     assert 4 <= on_host["plain"] == on_host["merged"] <= 14, "only as many go as need to"
     assert on_host["patched_before_the_call"] == on_host["second"] >= 4
+    assert re.findall(r"LATE \w+ (\d+) of [1-9]", streamed.stderr) == ["0", "0"], streamed.stderr
     assert on_host["trained"] == 0 and "--fix=stream_weights`" not in streamed.text
 
 

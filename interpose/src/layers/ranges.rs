@@ -13,7 +13,7 @@ const ARRAY: u32 = 3;
 pub enum ByteRanges {
     /// An address and a length.
     Single(u64, u64),
-    /// A source, a destination and a length.
+    /// Two addresses and a length.
     Linear([u64; 2], u64),
     Planar(Arg<Copy2d>),
     Solid(Arg<Copy3d>),
@@ -26,11 +26,6 @@ impl ByteRanges {
     /// `height` rows of `count` elements.
     pub fn fill(address: u64, element_bytes: u64, count: u64, (height, pitch): (u64, u64)) -> Self {
         Self::Single(address, length(count.saturating_mul(element_bytes), height, pitch))
-    }
-
-    /// Leaves out what a plain copy only reads.
-    pub fn without_source(self) -> Self {
-        if let Self::Linear([_, to], bytes) = self { Self::Single(to, bytes) } else { self }
     }
 
     /// Whether `test` holds for the address and length of any range that is not empty.

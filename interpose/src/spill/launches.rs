@@ -54,8 +54,7 @@ impl MoveBackoff {
 #[inline(always)]
 pub fn launch_unwatched(real: impl FnOnce() -> Status) -> Option<Status> {
     let layers = layers::installed().len();
-    let spilling =
-        (layers == 1).then(active).flatten().filter(|it| !it.is_watching() && !it.lent.any());
+    let spilling = (layers == 1).then(active).flatten().filter(|it| !it.is_watching());
     let pass = spilling.map(|spilling| spilling.gate.enter());
     (layers == 0 || pass.is_some()).then(real)
 }
@@ -74,13 +73,7 @@ impl Spilling {
     ) -> Status {
         let (kernel, is_captured) = (launch.kernel(), self.session.is_capturing(stream));
         let is_wanted = self.is_watching() || (is_captured && self.moves_ahead);
-        let has_lent = self.lent.any();
-        let words =
-            ((is_wanted || has_lent) && kernel != 0).then(|| uses::words_of(launch)).flatten();
-        if has_lent {
-            self.lent.note_launch(words.as_deref());
-        }
-        let words = words.filter(|_| is_wanted);
+        let words = (is_wanted && kernel != 0).then(|| uses::words_of(launch)).flatten();
         let pieces = words.map(|words| self.operands(&words, is_captured)).unwrap_or_default();
         // Such a kernel works in tiles, and takes ten to a hundred times as long over the link.
         let is_tiled = launch.shape.shared_bytes >= SMALLEST_TILES;
@@ -97,7 +90,6 @@ impl Spilling {
 
     /// A graph is taken to use all that any captured launch did.
     pub(super) fn before_replay(&self, graph: Handle) {
-        self.lent.note_launch(None);
         if self.is_watching() {
             let book = lock(&self.book);
             let captured = book.pieces.iter().filter(|(_, piece)| piece.is_in_graph);

@@ -1,76 +1,24 @@
-//! What `--fix=stream_weights` asks for: how much does not fit, host memory to keep it in, and whether
-//! anything may have written there.
+//! What `--fix=stream_weights` asks for: how much does not fit, and host memory to keep it in.
 //!
 //! That memory is within the bound of spilling, and a device can use it like its own. It never moves.
 
 use super::pages::{OwnedPages, piece_sizes};
 use super::{Spilling, active};
 use crate::abi::{AccessGrant, SUCCESS};
-use crate::layers::{ByteRanges, calls};
+use crate::layers::calls;
 use crate::threads::{Guard, lock};
 use gpumemtrace_pool::PAGE;
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Mutex;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 /// A block that the device may still be using after this long is never taken back.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// By address.
 #[derive(Default)]
-pub struct LentBlocks {
-    has_any: AtomicBool,
-    /// Launches whose arguments we could not see.
-    blind_launches: AtomicU64,
-    /// By address.
-    blocks: Mutex<BTreeMap<u64, LentBlock>>,
-}
-
-struct LentBlock {
-    pages: Vec<OwnedPages>,
-    end: u64,
-    touches: Cell<u64>,
-}
-
-impl LentBlocks {
-    #[inline]
-    pub fn any(&self) -> bool {
-        self.has_any.load(Relaxed)
-    }
-
-    pub fn note_launch(&self, words: Option<&[u64]>) {
-        let Some(words) = words else {
-            self.blind_launches.fetch_add(1, Relaxed);
-            return;
-        };
-        let blocks = lock(&self.blocks);
-        words.iter().for_each(|&word| touch(&blocks, word));
-    }
-
-    pub fn note_copy(&self, ranges: ByteRanges) {
-        let blocks = lock(&self.blocks);
-        ranges.without_source().any(|address, _| {
-            touch(&blocks, address);
-            false
-        });
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut BTreeMap<u64, LentBlock>) -> T) -> T {
-        let mut blocks = lock(&self.blocks);
-        let result = change(&mut blocks);
-        self.has_any.store(!blocks.is_empty(), Relaxed);
-        result
-    }
-}
-
-fn touch(blocks: &BTreeMap<u64, LentBlock>, address: u64) {
-    if let Some((_, block)) = blocks.range(..=address).next_back().filter(|it| address < it.1.end) {
-        block.touches.set(block.touches.get() + 1);
-    }
-}
+pub struct LentBlocks(Mutex<BTreeMap<u64, Vec<OwnedPages>>>);
 
 /// The most bytes that the device has lacked since the last call. -1 without spilling.
 #[unsafe(no_mangle)]
@@ -86,22 +34,12 @@ extern "C" fn gpumemtrace_borrow_host_block(device: u8, size: u64) -> u64 {
     active().and_then(|spilling| spilling.lend(device, size)).unwrap_or(0)
 }
 
-/// It grows with each launch, copy or fill that may write the block.
-#[unsafe(no_mangle)]
-extern "C" fn gpumemtrace_host_block_touches(address: u64) -> u64 {
-    let _guard = Guard::enter();
-    active().map_or(0, |Spilling { lent, .. }| {
-        let seen = lock(&lent.blocks).get(&address).map_or(0, |block| block.touches.get());
-        seen + lent.blind_launches.load(Relaxed)
-    })
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn gpumemtrace_return_host_block(address: u64) {
     let _guard = Guard::enter();
     if let Some(spilling) = active().filter(|it| it.devices_become_idle(PATIENCE)) {
-        let block = spilling.lent.change(|blocks| blocks.remove(&address));
-        block.into_iter().for_each(|block| spilling.take_back(address, block.pages));
+        let pages = lock(&spilling.lent.0).remove(&address);
+        pages.into_iter().for_each(|pages| spilling.take_back(address, pages));
     }
 }
 
@@ -136,8 +74,7 @@ impl Spilling {
         if places(start, &pages).all(|(place, pages)| pages.map_at(place.start) == SUCCESS)
             && calls::set_access(addresses, device, AccessGrant::READ_WRITE) == SUCCESS
         {
-            let block = LentBlock { pages, end: start + size, touches: Cell::new(0) };
-            self.lent.change(|blocks| blocks.insert(start, block));
+            lock(&self.lent.0).insert(start, pages);
             return Some(start);
         }
         self.take_back(start, pages);

@@ -127,7 +127,6 @@ impl ReroutingLayer for Spilling {
                 return self.launch(launch, stream, || beneath.pass(request));
             }
             Replay { graph } => self.before_replay(graph),
-            Access(ranges) if self.lent.any() => self.lent.note_copy(ranges),
             // It may be the call that begins the capture.
             Other if self.session.captures.any() => self.gate.let_marks_finish(),
             _ => {}

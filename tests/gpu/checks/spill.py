@@ -1,5 +1,6 @@
 """Spilling: a program that needs more than the card has must give the results of one that has room."""
 
+import re
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +61,7 @@ def streamed_weights(job):
     run = job.traced([*command, 512 + 290], env=env | SPILL | {"GPUMEMTRACE_FIX": "stream_weights"})
     expect("results", run.stdout, roomy.stdout)
     assert "applied stream_weights" in run.stderr and "ON HOST plain 0" not in run.stderr, run.stderr
+    expect("late copies", re.findall(r"LATE \w+ (\d+) of [1-9]", run.stderr), ["0", "0"])
 
 
 @check(needs=["nvcc"], exclusive=True)

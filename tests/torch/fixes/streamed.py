@@ -8,7 +8,10 @@ import copy
 import gc
 import hashlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from unittest import mock
 
 import torch
 from torch import nn
@@ -44,6 +47,19 @@ def serve(model, stage):
     print(f"ON HOST {stage} {count_on_host(model)}", file=sys.stderr)
 
 
+def count_late_copies(stage):
+    """Those that begin only once their layer is called."""
+    if not (fix := sys.modules.get("_gpumemtrace_fix.stream_weights")):
+        return
+    called, late, begin = set(), [], fix._Copy
+    with contextlib.ExitStack() as stack:
+        for layer in model:
+            stack.enter_context(layer.register_forward_pre_hook(lambda it, _: called.update(it.parameters())))
+        stack.enter_context(mock.patch.object(fix, "_Copy", lambda it: late.append(it in called) or begin(it)))
+        infer(batch)
+    print(f"LATE {stage} {sum(late)} of {len(late)}", file=sys.stderr)
+
+
 def new_model():
     with torch.device(DEVICE):
         return nn.Sequential(*[Layer() for _ in range(DEPTH)])
@@ -65,9 +81,35 @@ def patch(layer, _):
     layer.down.weight.data.mul_(1.01)
 
 
+def patch_in_place(layer, _):
+    torch._foreach_mul_([layer.up.weight], 1.01)
+
+
 def infer(inputs):
     with torch.no_grad():
         return model(inputs)
+
+
+def infer_in_threads(batches):
+    """A move waits for kernels, and not for the processor's arithmetic. So there, threads take turns by the layer."""
+    turn = threading.Lock() if DEVICE == "cpu" else threading.Semaphore(len(batches))
+
+    def work(inputs):
+        with turn:
+            return infer(inputs)
+
+    def give_way(*_):
+        turn.release()
+        time.sleep(0.001)
+        turn.acquire()
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as threads:
+        for layer in model:
+            stack.enter_context(layer.register_forward_pre_hook(give_way))
+        with turn:
+            results = [threads.submit(work, it) for it in batches]
+        wait(results)
+    return [it.result() for it in results]
 
 
 torch.manual_seed(0)
@@ -85,13 +127,13 @@ elif room := int(sys.argv[1]) << 20:
 
 model = new_model()
 serve(model, "plain")
+count_late_copies("plain")
 for weight in model.parameters():
     weight.data += 0.01  # as PEFT merges an adapter
 serve(model, "merged")
 show("state", *model.state_dict().values())
 show("outside", *[batch @ layer.up.weight for layer in model], copy.deepcopy(model[3]).up.weight)
-with ThreadPoolExecutor(3) as threads:
-    show("threads", *threads.map(infer, [batch * it for it in range(6)]))
+show("threads", *infer_in_threads([batch * it for it in range(6)]))
 serve_writing("written", model[:6], lambda weight: weight.mul_(1.01))
 model(batch).square().sum().backward(inputs=[model[0].norm.weight])
 show("trained", model[0].norm.weight.grad, *model.parameters())
@@ -112,3 +154,14 @@ serve_writing("viewed", model[1::2], lambda weight: views.append(weight.detach()
 for view in views[:DEPTH]:
     view.data.mul_(1.01)
 show("written_through_views", infer(batch), *model.parameters())
+views.clear()
+del model, view, hooks
+gc.collect()
+
+with torch.inference_mode():
+    model = new_model()
+serve(model, "made_for_inference")
+count_late_copies("made_for_inference")
+for layer in model:
+    layer.register_forward_pre_hook(patch_in_place)
+serve(model, "patched_with_no_version")
