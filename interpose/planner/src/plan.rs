@@ -25,6 +25,8 @@ pub struct Leeway {
     pub spare: i64,
     /// How many bytes the kernel can use on the host for no more than it costs to move them.
     pub may_stay: u64,
+    /// A cache's use is rising, so more blocks are likely to come.
+    pub is_growing: bool,
 }
 
 /// Each in the order of the need for it.
@@ -60,10 +62,10 @@ struct RoomMaker {
 }
 
 impl RoomMaker {
-    /// Brings a piece, if pieces with no use within `horizon` launches can make the room.
-    fn bring(&mut self, piece: ForeseenPiece, horizon: u64) -> bool {
-        let (mut spare, mut kept) = (self.spare - piece.size as i64, self.victims.len());
-        while spare < 0 {
+    /// Makes the room, if pieces with no use within `horizon` launches can.
+    fn clear(&mut self, bytes: u64, horizon: u64) -> bool {
+        let (mut spare, mut kept) = (self.spare, self.victims.len());
+        while spare < bytes as i64 {
             match self.victims[..kept].last() {
                 Some(victim) if victim.next_use > horizon => spare += victim.size as i64,
                 _ => return false,
@@ -72,8 +74,16 @@ impl RoomMaker {
         }
         self.spare = spare;
         self.moves.to_host.extend(self.victims.drain(kept..).rev().map(|victim| victim.id));
-        self.moves.to_card.push(piece.id);
         true
+    }
+
+    fn bring(&mut self, piece: ForeseenPiece, horizon: u64) -> bool {
+        let has_room = self.clear(piece.size, horizon);
+        if has_room {
+            self.spare -= piece.size as i64;
+            self.moves.to_card.push(piece.id);
+        }
+        has_room
     }
 }
 
@@ -106,6 +116,8 @@ impl LaunchHistory {
             // A small piece costs nearly as much to map as a large one, and makes less room.
             (it.next_use.saturating_mul(it.size), kind, it.size, Reverse(last_use), it.id)
         });
+        let newest = pieces.iter().map(|it| it.id).max();
+        let will_overflow = leeway.is_growing && missed.iter().any(|it| Some(it.id) == newest);
         missed.sort_by_key(|it| it.next_use);
         away.sort_by_key(|it| it.next_use);
 
@@ -120,15 +132,21 @@ impl LaunchHistory {
                 may_stay = may_stay.saturating_sub(piece.size);
             }
         }
-        if precedent.is_some() && !room.moves.to_card.is_empty() {
-            let on_card: u64 = pieces.iter().filter(|it| it.is_on_card).map(|it| it.size).sum();
-            let mut budget = on_card / LOOKAHEAD_DIVISOR;
+        if room.moves.to_card.is_empty() {
+            return room.moves;
+        }
+        let on_card: u64 = pieces.iter().filter(|it| it.is_on_card).map(|it| it.size).sum();
+        let mut budget = on_card / LOOKAHEAD_DIVISOR;
+        if precedent.is_some() {
             for piece in away.into_iter().take_while(|it| it.next_use != NEVER) {
                 if piece.size > budget || !room.bring(piece, piece.next_use * EARLY_FACTOR) {
                     break;
                 }
                 budget -= piece.size;
             }
+        } else if will_overflow {
+            // The next blocks then begin on the card, which saves mapping them twice.
+            room.clear(budget, NEVER - 1);
         }
         room.moves
     }

@@ -13,6 +13,7 @@ struct ReplayedCard {
     history: LaunchHistory,
     pieces: Vec<PieceState>,
     spare: i64,
+    is_growing: bool,
 }
 
 impl ReplayedCard {
@@ -24,7 +25,8 @@ impl ReplayedCard {
             spare -= if is_on_card { size as i64 } else { 0 };
             PieceState { id, size, is_on_card, is_vacant: false }
         };
-        Self { pieces: (0..).zip(sizes).map(place).collect(), history: Default::default(), spare }
+        let pieces = (0..).zip(sizes).map(place).collect();
+        Self { pieces, history: Default::default(), spare, is_growing: false }
     }
 
     fn size_on_host(&self, ids: &[PieceId]) -> u64 {
@@ -37,7 +39,10 @@ impl ReplayedCard {
         if self.size_on_host(ids) == 0 {
             return PlannedMoves::default();
         }
-        let moves = self.history.plan(&self.pieces, Leeway { spare: self.spare, may_stay });
+        let moves = self.history.plan(
+            &self.pieces,
+            Leeway { spare: self.spare, may_stay, is_growing: self.is_growing },
+        );
         for (ids, to_card) in [(&moves.to_host, false), (&moves.to_card, true)] {
             for &id in ids {
                 let piece = &mut self.pieces[id as usize];
@@ -61,8 +66,9 @@ proptest! {
         room in 0u64..1400,
         step in prop::collection::vec((0u64..4, prop::collection::btree_set(0u64..200, 1..6)), 1..40),
         may_stay in prop::sample::select(vec![0, 16, u64::MAX]),
+        is_growing: bool,
     ) {
-        let mut card = ReplayedCard::new(sizes.iter().copied(), room);
+        let mut card = ReplayedCard { is_growing, ..ReplayedCard::new(sizes.iter().copied(), room) };
         for (kernel, ids) in step.iter().cycle().take(3 * step.len()) {
             let launch = (*kernel, Vec::from_iter(ids.iter().copied()));
             let moves = card.launch(&launch, may_stay);
@@ -224,4 +230,17 @@ fn a_first_backward_pass_sends_away_what_it_has_freed() {
         card.pieces[id as usize].is_vacant = true;
     }
     assert!((20..=21).contains(&brought), "{brought}");
+}
+
+#[test]
+fn a_growing_cache_finds_room_for_most_of_its_new_blocks() {
+    let mut card = ReplayedCard { is_growing: true, ..ReplayedCard::new((0..512).map(|_| 1), 512) };
+    let mut brought = 0;
+    for id in 512..640 {
+        let is_on_card = card.spare > 0;
+        card.spare -= i64::from(is_on_card);
+        card.pieces.push(PieceState { id, size: 1, is_on_card, is_vacant: false });
+        brought += card.launch(&(1, vec![id - 1, id]), 0).to_card.len();
+    }
+    assert!(brought <= 16 && card.spare <= 8, "{brought} brought, {} spare", card.spare);
 }

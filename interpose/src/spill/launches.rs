@@ -148,7 +148,7 @@ impl Spilling {
         let Some(spare) = self.spare_on_card(device, 1) else { return 0 };
         let may_stay = may_stay();
         let book = lock(&self.book);
-        let early_plan = self.plan(&book, device, Leeway { spare, may_stay });
+        let early_plan = self.plan(&book, device, spare, may_stay);
         let planned_for = (book.revision, spare);
         drop(book);
         if !early_plan.to_card.is_empty() {
@@ -158,14 +158,14 @@ impl Spilling {
                 lock(&self.book).histories.entry(device).or_default().repeat(kernel, &pieces);
                 self.exchange(&still, device, |book, spare| match (book.revision, spare) {
                     now if now == planned_for => early_plan,
-                    _ => self.plan(book, device, Leeway { spare, may_stay }),
+                    _ => self.plan(book, device, spare, may_stay),
                 })
             });
         }
         Some(on_host(&lock(&self.book))).filter(|&bytes| bytes <= may_stay).unwrap_or(0)
     }
 
-    fn plan(&self, book: &SpillBook, device: u8, leeway: Leeway) -> PlannedMoves {
+    fn plan(&self, book: &SpillBook, device: u8, spare: i64, may_stay: u64) -> PlannedMoves {
         let tensors = self.tensors.extents();
         let pieces = book.pieces.iter().filter(|(_, piece)| piece.pages.device == device);
         let states = Vec::from_iter(pieces.map(|(&id, piece)| {
@@ -174,6 +174,7 @@ impl Spilling {
                 && piece.places.iter().all(|&at| tensors.will_leave_vacant(at..at + size));
             PieceState { id, size, is_on_card: !piece.pages.is_on_host, is_vacant }
         }));
+        let leeway = Leeway { spare, may_stay, is_growing: tensors.is_growing() };
         drop(tensors);
         book.histories[&device].plan(&states, leeway)
     }

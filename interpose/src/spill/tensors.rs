@@ -48,6 +48,10 @@ impl TensorExtents {
         (address < end).then_some(end)
     }
 
+    pub fn is_growing(&self) -> bool {
+        self.growth > 0
+    }
+
     /// While use grows, the cache is about to fill whatever it has.
     pub fn will_leave_vacant(&self, place: Range<u64>) -> bool {
         let last_end = || self.ends.range(..place.end).next_back().map_or(0, |(_, &end)| end);
