@@ -1,7 +1,7 @@
 """`stream_weights`: under `--spill`, some layers' weights wait on the host, and come while the layers before them run.
 
-Spilling cannot copy beside kernels, as it does not know what they write. Here each call of a layer is checked for writes.
-Its weights stay tensors of the card all the time, so a use outside the layer's call is slow and right.
+Spilling cannot copy beside kernels, as it does not know what they write. Here each call of a layer is checked for
+writes. Its weights stay tensors of the card all the time, so a use outside the layer's call is slow and right.
 """
 
 from __future__ import annotations
@@ -221,8 +221,8 @@ class StreamWeights(ModuleFix):
         """Weights that are written, or that a backward pass may read, stay on the card from then on."""
         for copy in (it for it in copies if it.is_in(it.on_card)):
             is_spare = are_unchanged and copy.can_be_dropped()
-            if self._has_graphs:
-                # A graph has the address on the host.
+            if self._has_graphs or writes.users(copy.on_host.untyped_storage()) > 1:
+                # A graph or a view has the address on the host.
                 _point_at(copy.weight, copy.on_host if is_spare else copy.on_host.copy_(copy.on_card))
             elif is_spare and not torch.is_grad_enabled():
                 _point_at(copy.weight, copy.on_host)
