@@ -250,6 +250,13 @@ impl KernelLaunch {
         })
     }
 
+    /// The same words, for a kernel that is looked up now.
+    pub fn words(self) -> Option<Vec<u64>> {
+        let parameters = KernelParameters::of(self.kernel)?;
+        // SAFETY: they are this kernel's.
+        Some(unsafe { self.arguments(&parameters) }.flat_map(ArgList::iter).collect())
+    }
+
     #[inline(never)]
     fn buffer(self) -> Option<ArgList<u64>> {
         const END: usize = 0;

@@ -91,7 +91,7 @@ impl Prefetcher {
         mut sent: impl FnMut(u64, u64),
     ) -> Option<String> {
         const INVALID_DEVICE: i32 = 101;
-        let Some(words) = crate::uses::words_of(launch) else {
+        let Some(words) = launch.words() else {
             return self.give_up("it needs a driver for CUDA 12.4 or later");
         };
         let mut skipped = false;

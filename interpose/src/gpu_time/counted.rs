@@ -64,8 +64,7 @@ pub fn danger(call: &mut Call, launch: KernelLaunch, is_first: bool) -> Option<&
     } else if settings::size_or_off("GPUMEMTRACE_SPILL").is_some() {
         Some("kernels cannot be replayed while spilling moves their memory")
     } else {
-        let is_shared =
-            !call.is_from(&LIBRARIES) && crate::uses::words_of(launch)?.into_iter().any(is_pinned);
+        let is_shared = !call.is_from(&LIBRARIES) && launch.words()?.into_iter().any(is_pinned);
         is_shared.then_some("a kernel that shares memory with the host cannot be replayed")
     }
 }

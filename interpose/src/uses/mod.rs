@@ -10,7 +10,7 @@ mod repeats;
 mod tables;
 
 use crate::abi::{Handle, SUCCESS, Status};
-use crate::arguments::{ArgList, KernelLaunch, KernelParameters};
+use crate::arguments::{ArgList, KernelLaunch};
 use crate::session::Session;
 use crate::settings;
 use crate::trace::LiveTrace;
@@ -109,15 +109,12 @@ pub fn watcher() -> Option<&'static UseWatcher> {
     unsafe { WATCHER.load(Acquire).as_ref() }
 }
 
-/// The aligned words of a launch's arguments. Asking the driver for their places takes longer than a launch.
+/// [`KernelLaunch::words`], without asking the driver again, which takes longer than a launch.
 pub fn words_of(launch: KernelLaunch) -> Option<Vec<u64>> {
     // Without a session, nothing tells the table of unloads.
     let watcher = crate::session::current().and(watcher());
     let known = watcher.and_then(|watcher| watcher.kernels.cached(launch.kernel()));
-    let parameters = match known {
-        Some(known) => known.parameters()?,
-        None => &KernelParameters::of(launch.kernel())?,
-    };
+    let Some(parameters) = known.and_then(KnownKernel::parameters) else { return launch.words() };
     // SAFETY: they are this kernel's, as the table forgets a handle when it is unloaded.
     Some(unsafe { launch.arguments(parameters) }.flat_map(ArgList::iter).collect())
 }
