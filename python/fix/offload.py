@@ -62,6 +62,10 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
 
 
+def laid_out_as(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 

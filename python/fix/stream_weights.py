@@ -34,8 +34,7 @@ def _own_stream() -> Any:
 
 def _point_at(weight: Parameter, memory: torch.Tensor) -> None:
     with torch.inference_mode(weight.is_inference()):
-        layout = weight.storage_offset(), weight.shape, weight.stride()
-        weight.data = weight.new_empty(0).set_(memory.untyped_storage(), *layout)
+        weight.data = offload.laid_out_as(weight, memory.untyped_storage())
 
 
 def _plain_weights(layer: Module) -> list[Parameter]:
@@ -67,7 +66,7 @@ class _Copy:
     def __init__(self, weight: Parameter) -> None:
         link = offload.link_to(weight.device)
         assert link is not None
-        self._mark, self._version = writes.mark(weight), version(weight)
+        self._mark = writes.mark(weight)
         self.weight, self.on_host = weight, offload.bytes_of(weight)
         self.on_card = torch.empty_like(self.on_host)
         self.wait: Callable[[], None] = link.copy(self.on_card, self.on_host)
@@ -77,7 +76,7 @@ class _Copy:
 
     def can_be_dropped(self) -> bool:
         """Not if the layer has kept a view of it."""
-        return version(self.weight) == self._version and writes.users(self.on_card.untyped_storage()) == 2
+        return version(self.weight) == self._mark.version and writes.users(self.on_card.untyped_storage()) == 2
 
     def is_in(self, memory: torch.Tensor) -> bool:
         return bool(self.weight.untyped_storage().data_ptr() == memory.data_ptr())

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Parameter
 
+from .offload import laid_out_as
 from .side_effects import version
 
 # An odd number, so that a change to the top bit of every word shows.
@@ -57,14 +58,18 @@ def watch(weight: Parameter) -> None:
     _escapes.setdefault(id(weight), 0)
     if weight.is_inference():
         with torch.inference_mode(False), contextlib.suppress(RuntimeError):
-            empty = torch.empty(0, dtype=weight.dtype, device=weight.device)
-            layout = weight.storage_offset(), weight.shape, weight.stride()
-            ordinary = Parameter(empty.set_(weight.untyped_storage(), *layout), weight.requires_grad)
+            ordinary = Parameter(laid_out_as(weight, weight.untyped_storage()), weight.requires_grad)
             vars(ordinary).update(vars(weight))
             torch.utils.swap_tensors(weight, ordinary)
 
 
-def mark(weight: Parameter) -> object:
+class Mark(NamedTuple):
     """It stays equal for as long as Python code cannot have written a watched weight that has no views."""
+
+    version: int
+    escapes: object
+
+
+def mark(weight: Parameter) -> Mark:
     is_watched = id(weight) in _escapes and not weight.is_inference()
-    return (version(weight), _escapes[id(weight)]) if is_watched else object()
+    return Mark(version(weight), _escapes[id(weight)] if is_watched else object())
