@@ -15,7 +15,7 @@ pub struct PieceState {
     pub id: PieceId,
     pub size: u64,
     pub is_on_card: bool,
-    /// It is a cache's, holds no block, and is not about to get one.
+    /// It is a cache's on the card, holds no block, and is not about to get one.
     pub is_vacant: bool,
 }
 

@@ -169,10 +169,11 @@ impl Spilling {
         let tensors = self.tensors.extents();
         let pieces = book.pieces.iter().filter(|(_, piece)| piece.pages.device == device);
         let states = Vec::from_iter(pieces.map(|(&id, piece)| {
-            let size = piece.pages.size;
-            let is_vacant = piece.cache.is_some()
+            let (size, is_on_card) = (piece.pages.size, !piece.pages.is_on_host);
+            let is_vacant = is_on_card
+                && piece.cache.is_some()
                 && piece.places.iter().all(|&at| tensors.will_leave_vacant(at..at + size));
-            PieceState { id, size, is_on_card: !piece.pages.is_on_host, is_vacant }
+            PieceState { id, size, is_on_card, is_vacant }
         }));
         let leeway = Leeway { spare, may_stay, is_growing: tensors.is_growing() };
         drop(tensors);
