@@ -268,14 +268,12 @@ impl Spilling {
         match *request {
             DriverRequest::CreatePhysical { properties, size, flags, .. } => {
                 let wanted = properties.get();
-                // PyTorch makes every page fit for sharing, and shares hardly any.
-                let is_private =
-                    candidate.cache.is_some() || (wanted.handle_types, wanted.rdma) == (0, 0);
-                is_private
-                    && size.is_multiple_of(PAGE)
+                let is_private = (wanted.handle_types, wanted.rdma) == (0, 0);
+                size.is_multiple_of(PAGE)
                     && (wanted.kind, wanted.usage, flags) == (PINNED_ALLOCATION, 0, 0)
-                    // PyTorch learns from its first request which kind of sharing the driver refuses.
-                    && ((wanted.handle_types, wanted.rdma) == (0, 0) || !calls::refuses(&wanted))
+                    // PyTorch makes every page fit for sharing, and shares hardly any. It learns from its
+                    // first request which kind of sharing the driver refuses.
+                    && (is_private || (candidate.cache.is_some() && !calls::refuses(&wanted)))
             }
             DriverRequest::AllocateInStream { stream, .. } => {
                 let mut context = 0;
