@@ -162,6 +162,11 @@ views.clear()
 del model, view, hooks
 gc.collect()
 
+model = new_model()
+serve_writing("written_from_the_first_call", model, swap_rows)
+del model
+gc.collect()
+
 with torch.inference_mode():
     model = new_model()
 serve(model, "made_for_inference")
