@@ -23,6 +23,7 @@ PEERS = {
     "passes": ["dispatch_model", "group_offloading"],
 }
 GENERATED_TOKENS = 16
+LONG_STEP = 23
 JOB_SECONDS = 40
 
 
@@ -76,14 +77,19 @@ class JobQueue(contextlib.ExitStack):
         found = re.search(r"FIGURES (.*)", printed)
         return json.loads(found[1]) if found else self.fail(name, f"ended with {child.returncode}")
 
+    def run_short(self, name, roomy, room):
+        """As `run`, but results that differ from `roomy`'s fail too."""
+        figures = self.run(name, room)
+        if figures and figures["result"] != roomy["result"]:
+            return self.fail(name, "the results differ from those with room")
+        return figures
+
     def compare(self, label, names, share_of, time_of):
-        """Runs a job with room, and then with a fifth of its `share_of` too little. Returns both times and the figures."""
+        """Runs a job with room, and then with a fifth of its `share_of` too little. Returns the figures of both."""
         roomy = self.with_room[names[0]] = self.with_room.get(names[0]) or self.run(names[0])
-        spilled = roomy and self.run(names[1], roomy["peak"] - roomy[share_of] / 5)
+        spilled = roomy and self.run_short(names[1], roomy, roomy["peak"] - roomy[share_of] / 5)
         if not spilled:
             return None
-        if spilled["result"] != roomy["result"]:
-            return self.fail(label, "the results differ from those with room")
         episodes = [it["spill"] for it in self.bench.report(self.bench.folder / names[1])["ooms"] if it["spill"]]
         if not episodes:
             return self.fail(label, "nothing spilled")
@@ -91,7 +97,11 @@ class JobQueue(contextlib.ExitStack):
         show("  the most on the host", f"{max(it['bytes'] for it in episodes) / 2**30:.1f} GiB")
         moved, seconds = (sum(it[key] for it in episodes) for key in ("to_card_bytes", "moving_seconds"))
         show("  moved to the card in all", f"{moved / 2**30:.1f} GiB", f"in {seconds:.2f} s")
-        return time_of(spilled), time_of(roomy), roomy
+        return spilled, roomy
+
+
+def slowdown(time_of, short, roomy):
+    return time_of(short) / time_of(roomy)
 
 
 def settled(figures):
@@ -109,13 +119,14 @@ def inference(bench):
         ours = {name: {} for name in pairs}
         for name, (with_room, spilled) in pairs.items():
             for label, job in {"spilling": spilled, "with stream_weights": streamed[name]}.items():
-                if times := jobs.compare(f"{name}, {label}", (with_room, job), "weights", settled):
-                    ours[name][label], usual, roomy = times
+                if runs := jobs.compare(f"{name}, {label}", (with_room, job), "weights", settled):
+                    seconds, usual = map(settled, runs)
+                    ours[name][label], roomy = seconds, runs[1]
                     if name == "generation":
                         allowed = 1.3 * usual + GENERATED_TOKENS * roomy["weights"] / 5 / roomy["link"]
-                        show_target("  over 1.3 times that, plus the link's time", times[0] / allowed, at_most=1)
+                        show_target("  over 1.3 times that, plus the link's time", seconds / allowed, at_most=1)
                     else:
-                        show_target("  over the time with room", times[0] / usual, at_most=1.5)
+                        show_target("  over the time with room", seconds / usual, at_most=1.5)
         for name, peer, job in peers:
             if figures := jobs.run(job):
                 show(f"{name} under {peer}", f"{settled(figures):.3f} s")
@@ -128,16 +139,23 @@ def usual_step(figures):
     return statistics.mean(figures["seconds"][6:])
 
 
+def long_step(figures):
+    return figures["seconds"][LONG_STEP]
+
+
+def later_step(figures):
+    return statistics.median(figures["seconds"][LONG_STEP + 1 :])
+
+
 def follow_report(jobs, name, roomy):
     """Trains in the same room with the fix that the report on a spilled run prints."""
     report = jobs.bench.run([jobs.bench.gpumemtrace, "report", jobs.bench.folder / name]).stdout
     if not (printed := re.search(r"gpumemtrace run --fix=(\S+)", report)):
         return jobs.fail(name, f"the report prints no command:\n{report}")
-    fixed = jobs.run(jobs.add(TORCH_JOB, "training", record=True, fix=printed[1]), roomy["peak"] * 4 / 5)
-    if fixed:
-        same = "the same results" if fixed["result"] == roomy["result"] else "OTHER results"
-        show(f"with --fix={printed[1]}", f"{usual_step(fixed):.3f} s", same)
-        show_target("  over the time with room", usual_step(fixed) / usual_step(roomy), at_most=2)
+    job = jobs.add(TORCH_JOB, "training", record=True, fix=printed[1])
+    if fixed := jobs.run_short(job, roomy, roomy["peak"] * 4 / 5):
+        show(f"with --fix={printed[1]}", f"{usual_step(fixed):.3f} s", "the same results")
+        show_target("  over the time with room", slowdown(usual_step, fixed, roomy), at_most=2)
 
 
 @benchmark(*NEEDS)
@@ -145,11 +163,12 @@ def training(bench):
     """steps that all overflow, and one long batch"""
     with JobQueue(bench, 140) as jobs:
         every, one = (jobs.pair(TORCH_JOB, name) for name in ("training", "long_batch"))
-        if times := jobs.compare("every step", every, "peak", usual_step):
-            show_target("  over the time with room", times[0] / times[1], at_most=2)
-            follow_report(jobs, every[1], times[2])
-        if times := jobs.compare("one long batch", one, "peak", lambda it: it["seconds"][-1]):
-            show_target("  over the time with room", times[0] / times[1], at_most=5)
+        if runs := jobs.compare("every step", every, "peak", usual_step):
+            show_target("  over the time with room", slowdown(usual_step, *runs), at_most=2)
+            follow_report(jobs, every[1], runs[1])
+        if runs := jobs.compare("one long batch", one, "peak", long_step):
+            show_target("  over the time with room", slowdown(long_step, *runs), at_most=5)
+            show_target("  the steps after it, likewise", slowdown(later_step, *runs), at_most=1.1)
 
 
 @benchmark(GPU, "torch")
@@ -179,5 +198,5 @@ def never_overflows(bench):
 def two_phases(bench):
     """6 GiB of CuPy's matrices"""
     with JobQueue(bench, 50) as jobs:
-        if times := jobs.compare("a request", jobs.pair(CUPY_JOB), "weights", settled):
-            show_target("  over the time with room", times[0] / times[1], at_most=1.5)
+        if runs := jobs.compare("a request", jobs.pair(CUPY_JOB), "weights", settled):
+            show_target("  over the time with room", slowdown(settled, *runs), at_most=1.5)

@@ -1,7 +1,6 @@
 """Spilling: a program that needs more than the card has must give the results of one that has room."""
 
 import re
-import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import PROGRAMS, ROOT, check, expect, marked_line
@@ -14,6 +13,10 @@ ROOM_MIB = 3584
 
 def episodes(run):
     return [failure["spill"] for failure in run.report["ooms"] if failure["spilled"]]
+
+
+def expect_back_soon(episode):
+    assert episode["ended"] and episode["steps"] <= 3, f"memory stayed on the host: {episode}"
 
 
 def expect_one_line(run, source, marker):
@@ -46,12 +49,9 @@ def expect_same_and_back(name, roomy, run, unspilled):
     expect_one_line(run, TRAINING, "forward")
     (episode,) = episodes(run)
     need, peak = episode["need_bytes"] - run.figures["ballast"], roomy.process["peak"]["bytes"]
-    seconds, long_step = run.figures["seconds"], run.figures["long_step"]
-    usual = statistics.median(seconds[3:long_step])
-    ratios = [round(time / usual, 2) for time in seconds[long_step : long_step + 5]]
-    print(f"{name}: need {need / peak:.4f} of the peak; steps {ratios} of {usual:.4f} s; {episode}")
+    print(f"{name}: need {need / peak:.4f} of the peak; {episode}")
     assert abs(need - peak) <= peak / 50, f"the need is {need}, and the peak with room {peak}"
-    assert min(ratios[1:4]) <= 1.1 and statistics.median(seconds[long_step + 3 :]) <= 1.1 * usual, ratios
+    expect_back_soon(episode)
 
 
 @check(needs=["torch"], exclusive=True)
@@ -76,11 +76,10 @@ def static_runtime(job):
 
 @check(needs=["cupy"], exclusive=True)
 def cupy_steps(job):
-    command = [job.tools.gpumemtrace, "run", "--", "python3", PROGRAMS / "spill_cupy.py"]
-    figures = job.run(command, env=SPILL).figures
-    expect("sums", figures["result"], [3 * (1 << (28 if step == 10 else 26)) for step in range(40)])
-    before, after = (statistics.median(part) for part in (figures["seconds"][2:10], figures["seconds"][-8:]))
-    assert after <= 1.5 * before, figures["seconds"]
+    run = job.under_run(["python3", PROGRAMS / "spill_cupy.py"], env=SPILL)
+    expect("sums", run.result, [3 * (1 << (28 if step == 10 else 26)) for step in range(40)])
+    (episode,) = episodes(run)
+    expect_back_soon(episode)
 
 
 SCENARIOS = "split kinds returning moving_under_threads sharing reset graph"

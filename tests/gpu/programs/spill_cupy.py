@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 
 import cupy
 from ballast import leave_free
@@ -11,11 +10,9 @@ GIB = 1 << 30
 cupy.cuda.runtime.free(0)
 leave_free(5 * GIB // 2)
 cupy.empty(3 * GIB // 2, cupy.uint8)
-sums, seconds = [], []
+sums = []
 for step in range(40):
-    started = time.perf_counter()
     parts = [cupy.full((GIB if step == 10 else GIB // 4) // 4, index, cupy.int32) for index in range(3)]
     sums.append(sum(int(part.sum()) for part in parts))
     del parts
-    seconds.append(time.perf_counter() - started)
-print("FIGURES", json.dumps({"pid": os.getpid(), "result": sums, "seconds": seconds}))
+print("FIGURES", json.dumps({"pid": os.getpid(), "result": sums}))

@@ -28,15 +28,12 @@ model.cuda()
 room = int(sys.argv[1]) << 20
 ballast = leave_free(room + RESERVE) if room else 0
 
-losses, seconds = [], []
+losses = []
 for step in range(STEPS):
     words = torch.randint(WORDS, (64 if step == LONG_STEP else 16, LENGTH)).cuda()
-    started = time.perf_counter()
     loss = nn.functional.cross_entropy(model(words).flatten(0, 1), words.flatten())  # site: forward
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     losses.append(loss.item().hex())
-    seconds.append(time.perf_counter() - started)
-figures = {"pid": os.getpid(), "result": losses, "seconds": seconds, "long_step": LONG_STEP, "ballast": ballast}
-print("FIGURES", json.dumps(figures))
+print("FIGURES", json.dumps({"pid": os.getpid(), "result": losses, "ballast": ballast}))

@@ -73,7 +73,7 @@ def training():
 
 
 def long_batch():
-    return trainer(24, llama(8, 2048, torch.float32), lambda number: (16 if number == 23 else 8, 1024 // SHRINK))
+    return trainer(36, llama(8, 2048, torch.float32), lambda number: (16 if number == 23 else 8, 1024 // SHRINK))
 
 
 def dispatch_model():
