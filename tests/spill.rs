@@ -53,6 +53,7 @@ scenarios! {
     spilled_blocks_end_with_their_context: "reset" [STARTS],
     a_captured_allocation_spills_and_returns: "graph" [STARTS],
     idle_memory_is_used_first: "idle_first" [],
+    a_pool_that_holds_all_the_room_serves_without_a_look_at_the_card: "pool_has_the_room" [],
 }
 
 const TIMED: [(&str, &str); 2] = [("GPUSIM_TIMING", "1"), ("GPUSIM_EXACT_EVENTS", "1")];

@@ -11,8 +11,8 @@ use gpumemtrace_capture::ContextId;
 use gpumemtrace_capture::ledger::spill_reserve;
 use gpumemtrace_pool::{ALIGNMENT, MAX_SHARED, PAGE};
 use std::sync::Mutex;
-use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 
 /// Other processes take memory too, so a reading of the free memory is trusted for this many nanoseconds.
 const READING_LIFE: i64 = 100_000_000;
@@ -35,19 +35,34 @@ pub struct SpillCandidate {
     pub fits: bool,
 }
 
-/// What can be handed out on each device without asking the driver, and until when.
+/// What can be handed out on a device without asking the driver.
+#[derive(Default)]
+struct Credit {
+    bytes: AtomicI64,
+    /// By the coarse clock.
+    expiry: AtomicI64,
+    /// The `source_of` the requests that it serves, or `CARD` if it serves all.
+    source: AtomicU64,
+}
+
+const CARD: Handle = 0;
+const CURRENT_POOL: Handle = 1;
+
+#[inline]
+fn source_of(request: &DriverRequest) -> Handle {
+    let DriverRequest::AllocateInStream { pool, .. } = *request else { return CARD };
+    pool.unwrap_or(CURRENT_POOL)
+}
+
 pub struct CardRoom {
-    credits: [(AtomicI64, AtomicI64); 256],
+    credits: [Credit; 256],
     /// The program's stream-ordered pools of plain device memory, with no cap and not for export.
     plain_pools: Mutex<Vec<(Handle, u8)>>,
 }
 
 impl Default for CardRoom {
     fn default() -> Self {
-        Self {
-            credits: [const { (AtomicI64::new(0), AtomicI64::new(0)) }; 256],
-            plain_pools: Mutex::default(),
-        }
+        Self { credits: std::array::from_fn(|_| Credit::default()), plain_pools: Mutex::default() }
     }
 }
 
@@ -72,17 +87,20 @@ impl CardRoom {
     }
 
     #[inline]
-    fn spend(&self, device: u8, size: u64) -> bool {
-        let (credit, expiry) = &self.credits[usize::from(device)];
+    fn spend(&self, device: u8, size: u64, source: Handle) -> bool {
+        let credit = &self.credits[usize::from(device)];
         let cost = size.min(1 << 48) as i64 + ALIGNMENT as i64;
-        credit.fetch_sub(cost, Relaxed) >= cost && coarse_clock() < expiry.load(Relaxed)
+        credit.bytes.fetch_sub(cost, Relaxed) >= cost
+            && [CARD, source].contains(&credit.source.load(Relaxed))
+            && coarse_clock() < credit.expiry.load(Relaxed)
     }
 
     /// Only half, since the driver rounds requests up and takes memory of its own.
-    fn grant(&self, device: u8, spare: u64) {
-        let (credit, expiry) = &self.credits[usize::from(device)];
-        credit.store((spare / 2) as i64, Relaxed);
-        expiry.store(coarse_clock() + READING_LIFE, Relaxed);
+    fn grant(&self, device: u8, spare: i128, source: Handle) {
+        let credit = &self.credits[usize::from(device)];
+        credit.source.store(source, Relaxed);
+        credit.bytes.store((spare.max(0) / 2) as i64, Relaxed);
+        credit.expiry.store(coarse_clock() + READING_LIFE, Relaxed);
     }
 }
 
@@ -94,7 +112,7 @@ impl Spilling {
         else {
             return beneath.pass(request);
         };
-        let seems_to_fit = self.room.spend(candidate.device, candidate.size)
+        let seems_to_fit = self.room.spend(candidate.device, candidate.size, source_of(request))
             || self.fits(request, candidate, beneath);
         if seems_to_fit && candidate.size >= PAGE && self.adopt(request, candidate, beneath) {
             return SUCCESS;
@@ -205,16 +223,20 @@ impl Spilling {
         let Some(spare) = self.spare_on_card(device, if is_small { 2 } else { 1 }) else {
             return true;
         };
-        let left = i128::from(spare)
+        let in_layers: u64 = beneath.layers.iter().map(|layer| layer.idle_bytes(device)).sum();
+        let in_pool = self.session.captures.unless_open(|| idle_in_pool(pool_of(request, device)?));
+        let in_pool = i128::from(in_pool.flatten().unwrap_or(0));
+        let left = i128::from(spare) + i128::from(in_layers)
             - i128::from(if is_small { size } else { size.div_ceil(PAGE).saturating_mul(PAGE) });
         let left_to_large =
             if is_small { left - i128::from(spill_reserve(u64::MAX) / 2) } else { left };
-        self.room.grant(device, left_to_large.max(0) as u64);
-        let idle = || {
-            let in_layers: u64 = beneath.layers.iter().map(|layer| layer.idle_bytes(device)).sum();
-            in_layers + pool_of(request, device).and_then(idle_in_pool).unwrap_or(0)
-        };
-        left >= 0 || left + i128::from(idle()) >= 0
+        // After a peak the pool holds nearly all the room, which serves only its own requests.
+        if in_pool > left_to_large {
+            self.room.grant(device, left_to_large + in_pool, source_of(request));
+        } else {
+            self.room.grant(device, left_to_large, CARD);
+        }
+        left + in_pool >= 0
     }
 
     /// `None` leaves the answer to the driver.
