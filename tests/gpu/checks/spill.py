@@ -15,8 +15,8 @@ def episodes(run):
     return [failure["spill"] for failure in run.report["ooms"] if failure["spilled"]]
 
 
-def expect_back_soon(episode):
-    assert episode["ended"] and episode["steps"] <= 3, f"memory stayed on the host: {episode}"
+def expect_back_within(steps, episode):
+    assert episode["ended"] and episode["steps"] <= steps, f"memory stayed on the host: {episode}"
 
 
 def expect_one_line(run, source, marker):
@@ -51,7 +51,7 @@ def expect_same_and_back(name, roomy, run, unspilled):
     need, peak = episode["need_bytes"] - run.figures["ballast"], roomy.process["peak"]["bytes"]
     print(f"{name}: need {need / peak:.4f} of the peak; {episode}")
     assert abs(need - peak) <= peak / 50, f"the need is {need}, and the peak with room {peak}"
-    expect_back_soon(episode)
+    expect_back_within(3, episode)
 
 
 @check(needs=["torch"], exclusive=True)
@@ -79,7 +79,8 @@ def cupy_steps(job):
     run = job.under_run(["python3", PROGRAMS / "spill_cupy.py"], env=SPILL)
     expect("sums", run.result, [3 * (1 << (28 if step == 10 else 26)) for step in range(40)])
     (episode,) = episodes(run)
-    expect_back_soon(episode)
+    # CuPy does not say how much is in use, so its pool is emptied only after a calm.
+    expect_back_within(20, episode)
 
 
 SCENARIOS = "split kinds returning moving_under_threads sharing reset graph"
