@@ -72,6 +72,16 @@ fn a_slow_disk_loses_nothing() {
 }
 
 #[test]
+fn a_descriptor_that_is_closed_between_check_and_use_is_opened_again() {
+    let ending = |state| {
+        let run = on_disk_that(state, allocating(MANY, "exit"));
+        (run.stderr(), run.traces().iter().map(|it| allocated_sizes(it).len() as u64).collect())
+    };
+    let whole = || (String::new(), vec![MANY]);
+    assert_eq!(["closes_at_read", "closes_at_write"].map(ending), [whole(), whole()]);
+}
+
+#[test]
 fn without_shared_memory_a_run_that_exits_is_whole() {
     let run = on_disk_that("no_shared_memory", allocating(MANY, "exit"));
     assert_eq!((run.output.status.code(), run.trace().damage()), (OWN_EXIT_CODE, vec![]));

@@ -152,10 +152,11 @@ impl Drain {
 
     /// Writes the sealed chunks, and only then frees their slots.
     fn write(&mut self) -> bool {
-        let mut result = self.writer.write();
-        if result.is_err() && self.leave_if_disturbed() {
-            result = self.writer.write();
-        }
+        // The second try has a new file, or a new descriptor if the program has just closed ours.
+        let result = self.writer.write().or_else(|_| {
+            self.leave_if_disturbed();
+            self.writer.write()
+        });
         match &result {
             Ok(()) => self.ring.set_tail(self.sealed),
             Err(_) if self.is_deleted => return false,
@@ -193,20 +194,18 @@ impl Drain {
         }
     }
 
-    /// Goes on in a new file if somebody has changed ours, and says whether it did. After a deletion
-    /// recording stops: a new file could make the removal of its folder fail.
-    fn leave_if_disturbed(&mut self) -> bool {
+    /// Goes on in a new file if somebody has changed ours. After a deletion recording stops: a new
+    /// file could make the removal of its folder fail.
+    fn leave_if_disturbed(&mut self) {
         let file = self.writer.store();
-        let Some(disturbance) = file.disturbance().filter(|_| !self.is_deleted) else {
-            return false;
-        };
+        let Some(disturbance) = file.disturbance().filter(|_| !self.is_deleted) else { return };
         let old = file.path().display().to_string();
         if disturbance == Disturbance::Deleted {
             warn(format_args!("{old} was deleted, so recording stops"));
             self.is_deleted = true;
-            return false;
+            return;
         }
-        let Ok(successor) = file.successor() else { return false };
+        let Ok(successor) = file.successor() else { return };
         warn(format_args!(
             "{old} was changed; recording goes on in {}",
             successor.path().display()
@@ -216,7 +215,6 @@ impl Drain {
         self.add_notice("the trace's first file was changed, so its older detail is gone");
         self.seal();
         self.writer.start_again();
-        true
     }
 
     /// If anything here fails, the ring stays, and with it what the chunks lack.

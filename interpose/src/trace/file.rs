@@ -80,6 +80,11 @@ impl TraceFile {
 
     /// A new name or mode is no disturbance.
     pub fn disturbance(&mut self) -> Option<Disturbance> {
+        // The program may close our descriptor in the middle of a look.
+        self.look().and_then(|_| self.look())
+    }
+
+    fn look(&mut self) -> Option<Disturbance> {
         let Some(now) = self.open_metadata().or_else(|| self.reopen()).filter(|it| it.nlink() > 0)
         else {
             let is_replaced = self.path.symlink_metadata().is_ok();
