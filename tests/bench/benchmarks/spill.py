@@ -23,7 +23,6 @@ PEERS = {
     "passes": ["dispatch_model", "group_offloading"],
 }
 GENERATED_TOKENS = 16
-LONG_STEP = 23
 JOB_SECONDS = 40
 
 
@@ -140,11 +139,11 @@ def usual_step(figures):
 
 
 def long_step(figures):
-    return figures["seconds"][LONG_STEP]
+    return figures["seconds"][figures["long_step"]]
 
 
 def later_step(figures):
-    return statistics.median(figures["seconds"][LONG_STEP + 1 :])
+    return statistics.median(figures["seconds"][figures["long_step"] + 1 :])
 
 
 def follow_report(jobs, name, roomy):

@@ -20,6 +20,7 @@ HAS_CARD = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if HAS_CARD else "cpu")
 CARD = 0 if HAS_CARD else "cpu"
 SHRINK = 1 if HAS_CARD else 32
+LONG_STEP = 23
 job, peer = [*sys.argv[1:], None][:2]
 models = []
 
@@ -73,7 +74,7 @@ def training():
 
 
 def long_batch():
-    return trainer(36, llama(8, 2048, torch.float32), lambda number: (16 if number == 23 else 8, 1024 // SHRINK))
+    return trainer(36, llama(8, 2048, torch.float32), lambda step: (16 if step == LONG_STEP else 8, 1024 // SHRINK))
 
 
 def dispatch_model():
@@ -130,6 +131,7 @@ for number in range(2 if peer else count):
     seconds.append(time.perf_counter() - started)
     digest.update(repr([it.tolist() for it in results]).encode())
 figures = {"seconds": seconds, "result": digest.hexdigest(), "weights": weights, "peak": weights, "link": 50e9}
+figures["long_step"] = LONG_STEP
 if HAS_CARD:
     figures["peak"] = torch.cuda.max_memory_allocated()
     figures["link"] = None if room else link_speed()
