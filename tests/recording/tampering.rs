@@ -30,6 +30,11 @@ fn job(deed: &str, ending: &str) -> Command {
     python
 }
 
+/// Lets the first events reach the file: a deed in the instant of a write gets that chunk too.
+fn between_writes(deed: &str) -> String {
+    format!("sleep 1.5; {deed}")
+}
+
 const KILL: &str = "os.kill(os.getpid(), signal.SIGKILL)";
 
 fn assert_has_both_tensors(run: &Recorded, path: &Path) {
@@ -56,7 +61,7 @@ fn a_changed_trace_is_left_to_its_user_and_the_next_survives_a_kill() {
         ("echo mine > $T", b"mine\n"),
         ("echo mine > new; mv new $T", b"mine\n"),
     ] {
-        let run = record_any(&mut job(deed, KILL));
+        let run = record_any(&mut job(&between_writes(deed), KILL));
         let (successor, first) = successor_and_first(&run);
         assert_has_both_tensors(&run, &successor);
         assert_eq!(fs::read(first).unwrap(), left, "{deed}");
@@ -67,7 +72,8 @@ fn a_changed_trace_is_left_to_its_user_and_the_next_survives_a_kill() {
 #[test]
 fn another_trace_copied_over_a_live_one_stays_as_it_is() {
     let other = crate::common::repository().join("fixtures/traces/format-1.gmt");
-    let run = record(&mut job(&format!("chmod 600 $T; cp '{}' $T", other.display()), ""));
+    let deed = format!("chmod 600 $T; cp '{}' $T", other.display());
+    let run = record(&mut job(&between_writes(&deed), ""));
     let (successor, first) = successor_and_first(&run);
     assert_eq!(fs::read(first).unwrap(), fs::read(other).unwrap());
     assert_eq!(Trace::open(&successor).unwrap().damage(), []);

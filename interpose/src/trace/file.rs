@@ -1,5 +1,5 @@
-//! The trace file. Its user may do anything to it meanwhile, so it is never mapped, and it is
-//! written only while it is as we left it.
+//! The trace file. Its user may do anything to it meanwhile, so it is never mapped, and each
+//! write follows a check that it is as we left it.
 
 use super::ring::RingMemory;
 use gpumemtrace_capture::format::{FileHeader, HEADER_BYTES};
