@@ -48,6 +48,8 @@ pub enum Disuse {
 pub struct UnusedMemory {
     /// With only the blocks that are unused.
     pub site: Site,
+    /// Of the site's other blocks.
+    pub other_bytes: u64,
     pub device: u8,
     pub disuse: Disuse,
     /// The time of the last use that was seen of any of them.
@@ -196,6 +198,11 @@ impl DisuseSearch<'_> {
         idle.retain(|it| {
             !*workspaces.entry((it.stack, it.is_tensor())).or_insert_with(|| self.is_workspace(it))
         });
+        let is_most = |blocks: &[Block]| bytes(site) - bytes(blocks) <= bytes(site) / SITE_DIVISOR;
+        // A stray word in a kernel's arguments passes for a use, so a few blocks do not date the rest.
+        let mut older = idle.clone();
+        older.retain(|it| self.steps_since(self.last_activity(it)) >= Some(FEWEST_STEPS));
+        let idle = if is_most(&older) { older } else { idle };
         let since = idle.iter().map(|block| self.last_activity(block)).max()?;
         let largest = idle.iter().max_by_key(|block| block.size)?;
         let kind = model.facts().around(self.ledger.position()).kind(largest);
@@ -209,9 +216,7 @@ impl DisuseSearch<'_> {
         };
         let resting = total(idle.iter().filter(is_resting).map(|block| block.size));
         let is_over = self.failure.is_none() && self.later().end_the_run;
-        let disuse = if kind == TensorKind::AttentionCache
-            || bytes(site) - bytes(&idle) > bytes(site) / SITE_DIVISOR
-        {
+        let disuse = if kind == TensorKind::AttentionCache || !is_most(&idle) {
             Disuse::Waiting
         } else if resting > bytes(&idle) / SITE_DIVISOR {
             Disuse::Occasional
@@ -223,7 +228,7 @@ impl DisuseSearch<'_> {
         } else {
             Disuse::Idle
         };
-        self.describe(&idle, disuse, since)
+        self.describe(site, &idle, disuse, since)
     }
 
     /// `None` if the program has no steps.
@@ -292,10 +297,16 @@ impl DisuseSearch<'_> {
             is_kept
         });
         let since = older.iter().map(|block| self.last_activity(block)).max()?;
-        self.describe(&older, Disuse::Abandoned, since)
+        self.describe(site, &older, Disuse::Abandoned, since)
     }
 
-    fn describe(&self, blocks: &[Block], disuse: Disuse, since: u64) -> Option<UnusedMemory> {
+    fn describe(
+        &self,
+        site: &[Block],
+        blocks: &[Block],
+        disuse: Disuse,
+        since: u64,
+    ) -> Option<UnusedMemory> {
         let last_use =
             blocks.iter().filter_map(|block| Some(self.ledger.uses_of(block)?.last_time)).max();
         let last_time = blocks.iter().map(|block| block.born).chain(last_use).max()?;
@@ -303,6 +314,7 @@ impl DisuseSearch<'_> {
         serials.sort_unstable();
         Some(UnusedMemory {
             site: self.model.sites().group(blocks).into_iter().next()?,
+            other_bytes: bytes(site) - bytes(blocks),
             device: blocks.first()?.device,
             disuse,
             last_use,

@@ -38,16 +38,20 @@ pub(super) fn reason(stale: &[UnusedMemory]) -> String {
 pub fn advice(stale: &[UnusedMemory]) -> String {
     let Some(first) = stale.first() else { return String::new() };
     let place = first.site.origin.brief();
+    let in_use = match first.other_bytes {
+        0 => String::new(),
+        bytes => format!(", but keep the {} from that line that may be in use", Bytes(bytes)),
+    };
     match first.keepers.first() {
         Some(keeper) if needs_own_advice(keeper) => keepers::advice(keeper),
         Some(keeper) if !keeper.path.starts_with('<') => {
             let variable = keeper.variable();
             format!(
-                "Let go of `{variable}` (from {place}) once it has done its work, with `del`, or move it to the host."
+                "Let go of `{variable}` (from {place}) once it has done its work, with `del`, or move it to the host{in_use}."
             )
         }
         _ => format!(
-            "Free what {place} allocates once it has done its work, or keep it on the host."
+            "Free what {place} allocates once it has done its work, or keep it on the host{in_use}."
         ),
     }
 }

@@ -2,7 +2,7 @@
 
 import re
 
-from harness import PROGRAMS, ROOT, check, expect, expect_line
+from harness import MIB, PROGRAMS, ROOT, check, expect, expect_line
 
 FOLDER = PROGRAMS / "stale"
 STORIES = ROOT / "tests/bench/programs/cases"
@@ -24,6 +24,17 @@ def cause(job, name):
     expect("cause", failure["cause"], "stale")
     frames = [frame for frame in failure["culprits"][0]["stack"] if frame.get("function") == "<module>"]
     expect_line(frames, source, "stale")
+
+
+@check(needs=["torch"], cases={"release": (1, "release"), "load_on_host": (5, "load_on_host")})
+def partly_used(job, case):
+    """The first remedy spares the part of a checkpoint that is in use, and works."""
+    layers, action = case
+    command = ["python3", FOLDER / "anchored.py", layers]
+    remedy = job.traced([*command, "none"], env=SMALL_WORKSPACES, status=1).report["ooms"][-1]["remedies"][0]
+    expect("first remedy", (remedy["action"], remedy["fits"]), (action, True))
+    assert "that may be in use" in remedy["text"] and remedy["saves_bytes"] <= (20 - layers) * 16 * MIB, remedy
+    job.run([*command, action], env=SMALL_WORKSPACES)
 
 
 @check(needs=["transformers"])

@@ -4,6 +4,8 @@ use super::{Ladder, Offer, ladder};
 use crate::remedies::outside::READERS;
 use crate::remedies::{Proposal, Results, Situation};
 use gpumemtrace_capture::Bytes;
+use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_model::Moment;
 use gpumemtrace_model::facts::program::Weight;
 use gpumemtrace_predict::scenario::{Life, Scenario};
 use gpumemtrace_predict::{Alteration, Turn};
@@ -15,6 +17,8 @@ struct LoadedCheckpoint {
     option: &'static str,
     line: String,
     bytes: u64,
+    /// Of the rest of what was read, which has to stay on the card.
+    used_bytes: u64,
     /// Most of it is like a model's weights. Other files hold data, which is used where it is read to.
     is_of_model: bool,
 }
@@ -32,6 +36,18 @@ fn bytes_like_weights(job: &Situation, read: &[&Life]) -> u64 {
     total(alike.map(|it| it.size))
 }
 
+/// The serials of those that seem to be used once a pass has begun, and so not only for loading.
+fn used_by_passes(job: &Situation, read: &[&Life]) -> FxHashSet<u64> {
+    let cursor = job.model.cursor(Moment::Position(job.replay.position()));
+    let passes = job.model.facts().passes();
+    let is_used = |block: &&Block| {
+        let next = passes.get(passes.partition_point(|it| it.positions.start <= block.serial));
+        let uses = cursor.ledger().uses_of(block);
+        next.zip(uses).is_some_and(|(pass, uses)| uses.last > pass.positions.start)
+    };
+    job.live_blocks(read.iter().copied()).iter().filter(is_used).map(|it| it.serial).collect()
+}
+
 pub(super) fn offer(job: &Situation) -> Ladder {
     ladder(READERS.into_iter().find_map(|(reader, option)| {
         let read = job.read_from_files(reader);
@@ -39,8 +55,19 @@ pub(super) fn offer(job: &Situation) -> Ladder {
         let is_of_model = bytes_like_weights(job, &read) > bytes / 2;
         // Until the program has built its model, nothing shows what the file has.
         (is_of_model || job.is_loading).then_some(())?;
-        let serials = read.iter().map(|it| it.serial).collect();
-        Some(LoadedCheckpoint { serials, option, line, bytes, is_of_model })
+        let used = used_by_passes(job, &read);
+        let unused = || read.iter().filter(|it| !used.contains(&it.serial));
+        let serials = unused().map(|it| it.serial).collect();
+        let used_bytes = bytes - total(unused().map(|it| it.size));
+        let bytes = bytes - used_bytes;
+        (bytes > used_bytes).then_some(LoadedCheckpoint {
+            serials,
+            option,
+            line,
+            bytes,
+            used_bytes,
+            is_of_model,
+        })
     }))
 }
 
@@ -54,7 +81,11 @@ impl Offer for LoadedCheckpoint {
                 "If the file is a checkpoint for load_state_dict, read it",
             ),
         };
-        let instruction = format!("{lead} onto the host: at {line}, pass {option}.");
+        let mut instruction = format!("{lead} onto the host: at {line}, pass {option}.");
+        if self.used_bytes > 0 {
+            let used = Bytes(self.used_bytes);
+            instruction += &format!(" Then move the {used} of it that may be in use to the card.");
+        }
         let bytes = Bytes(self.bytes);
         let waste =
             format!("{line} reads {bytes} of a checkpoint onto the card, beside the model.");
