@@ -176,6 +176,10 @@ fn spilled_blocks_act_as_the_drivers_own() {
         "edges queries overruns reuse barrier capture pinned sticky_error threads leaving";
     for scenario in scenarios.split(' ') {
         let mut command = spilling("pool_contracts", &[scenario]);
+        if scenario == "queries" {
+            // It asks about freed addresses, which pages made ahead could take. This size allows none.
+            command.env("GPUMEMTRACE_SPILL", "48M");
+        }
         let expected = succeed(&mut command);
         let run = record(command.env("FULL_CARDS", "1"));
         assert_eq!(run.stdout(), expected, "{scenario}");

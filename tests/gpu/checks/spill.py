@@ -107,6 +107,8 @@ def moves(job, name):
 @check(cases={name: name for name in ("queries", "overruns", "capture")}, simulated=True, exclusive=True, seconds=60)
 def contracts(job, name):
     command = [job.example("pool_contracts"), name]
-    run = job.traced(command, env=SPILL | {"FULL_CARDS": 1})
+    # It asks about freed addresses, which pages made ahead could take. This size allows none.
+    size = {"GPUMEMTRACE_SPILL": "48M"} if name == "queries" else {}
+    run = job.traced(command, env=SPILL | size | {"FULL_CARDS": 1})
     expect("what the program saw", run.stdout, job.run(command).stdout)
     assert episodes(run), "nothing spilled"
