@@ -1,7 +1,7 @@
 //! What a remedy may go by, to say whether it applies and how it is spelled.
 
 use gpumemtrace_capture::StackId;
-use gpumemtrace_capture::ledger::Block;
+use gpumemtrace_capture::ledger::{Block, Ledger};
 use gpumemtrace_model::facts::program::{ModuleTree, Setup, Weight};
 use gpumemtrace_model::facts::{Batch, Precision, Window, Work, is_forward};
 use gpumemtrace_model::looks::Keeper;
@@ -33,6 +33,7 @@ pub(super) struct Situation<'a> {
     pub stack: StackId,
     /// That model, if a look saw it.
     pub tree: Option<&'a ModuleTree>,
+    pub ledger: Ledger,
     /// The live tensors, by address.
     pub tensors: FxHashMap<u64, Block>,
     /// The tick of the scenario at which the most is in use.
@@ -49,8 +50,8 @@ impl<'a> Situation<'a> {
         let stack = loader.or(outline.fullest_pass.map(|it| it.0)).unwrap_or(StackId::NONE);
         let frames = model.symbols().python_stack(stack);
         let files = Vec::from_iter(frames.iter().filter_map(|it| it.file.as_deref()));
-        let cursor = model.cursor(Moment::Position(replay.position()));
-        let tensors = cursor.ledger().blocks().filter(|it| it.is_tensor());
+        let ledger = model.cursor(Moment::Position(replay.position())).into_state().ledger;
+        let tensors = ledger.blocks().filter(|it| it.is_tensor());
         let tensors: FxHashMap<_, _> = tensors.map(|it| (it.address, *it)).collect();
         let tree = match loader {
             Some(_) => model_being_loaded(facts.program(), &tensors),
@@ -75,6 +76,7 @@ impl<'a> Situation<'a> {
             library,
             stack,
             tree,
+            ledger,
             tensors,
             frames,
         })

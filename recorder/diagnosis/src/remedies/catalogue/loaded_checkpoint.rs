@@ -5,7 +5,6 @@ use crate::remedies::outside::READERS;
 use crate::remedies::{Proposal, Results, Situation};
 use gpumemtrace_capture::Bytes;
 use gpumemtrace_capture::ledger::Block;
-use gpumemtrace_model::Moment;
 use gpumemtrace_model::facts::program::Weight;
 use gpumemtrace_predict::scenario::{Life, Scenario};
 use gpumemtrace_predict::{Alteration, Turn};
@@ -38,28 +37,28 @@ fn bytes_like_weights(job: &Situation, read: &[&Life]) -> u64 {
 
 /// The serials of those that seem to be used once a pass has begun, and so not only for loading.
 fn used_by_passes(job: &Situation, read: &[&Life]) -> FxHashSet<u64> {
-    let cursor = job.model.cursor(Moment::Position(job.replay.position()));
     let passes = job.model.facts().passes();
     let is_used = |block: &&Block| {
         let next = passes.get(passes.partition_point(|it| it.positions.start <= block.serial));
-        let uses = cursor.ledger().uses_of(block);
+        let uses = job.ledger.uses_of(block);
         next.zip(uses).is_some_and(|(pass, uses)| uses.last > pass.positions.start)
     };
     job.live_blocks(read.iter().copied()).iter().filter(is_used).map(|it| it.serial).collect()
 }
 
 pub(super) fn offer(job: &Situation) -> Ladder {
+    let size_of_all = |lives: &[&Life]| total(lives.iter().map(|it| it.size));
     ladder(READERS.into_iter().find_map(|(reader, option)| {
         let read = job.read_from_files(reader);
-        let (line, bytes) = (job.line_of(read.first()?)?, total(read.iter().map(|it| it.size)));
-        let is_of_model = bytes_like_weights(job, &read) > bytes / 2;
+        let line = job.line_of(read.first()?)?;
+        let is_of_model = bytes_like_weights(job, &read) > size_of_all(&read) / 2;
         // Until the program has built its model, nothing shows what the file has.
         (is_of_model || job.is_loading).then_some(())?;
         let used = used_by_passes(job, &read);
-        let unused = || read.iter().filter(|it| !used.contains(&it.serial));
-        let serials = unused().map(|it| it.serial).collect();
-        let used_bytes = bytes - total(unused().map(|it| it.size));
-        let bytes = bytes - used_bytes;
+        let (kept, unused): (Vec<&Life>, Vec<&Life>) =
+            read.iter().partition(|it| used.contains(&it.serial));
+        let serials = unused.iter().map(|it| it.serial).collect();
+        let (bytes, used_bytes) = (size_of_all(&unused), size_of_all(&kept));
         (bytes > used_bytes).then_some(LoadedCheckpoint {
             serials,
             option,
