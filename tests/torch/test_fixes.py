@@ -84,7 +84,7 @@ def test_spilling_covers_a_batch_that_the_fix_does_not(rig):
 
 def test_streamed_weights_give_the_results_of_a_card_with_room(rig):
     def run(card, **settings):
-        kernels = {"LD_PRELOAD": f"{rig.preload}:{rig.fixtures / 'lib/libtorch_kernels.so'}"}
+        kernels = rig.preloading("libtorch_kernels.so")
         ended = rig.run_fresh(sys.executable, FOLDER / "streamed.py", 0, card=card, scale=1, env=kernels | settings)
         assert ended.status == 0, ended.stderr
         return ended

@@ -38,8 +38,7 @@ JOB = """
 
 def test_a_models_chains_are_one_finding_with_their_backward_pass(rig):
     # The simulated CUPTI must come before the one that PyTorch brings.
-    libraries = [str(rig.fixtures / "lib" / name) for name in ("libcupti.so", "libtorch_kernels.so")]
-    env = {"GPUMEMTRACE_KERNELS": "time", "LD_PRELOAD": ":".join([rig.preload, *libraries])}
+    env = {"GPUMEMTRACE_KERNELS": "time"} | rig.preloading("libcupti.so", "libtorch_kernels.so")
     ended = rig.run_fresh(sys.executable, rig.script(JOB), env=env, scale=8192)
     assert ended.status == 0, ended.stderr
     time = ended.report["processes"][0]["gpu_time"]
@@ -70,10 +69,8 @@ def test_the_real_cupti_refuses_the_simulated_card_and_the_job_goes_on(rig):
         with simulated_kernels.Kernels():
             print(int((torch.ones(1024) + 1).sum()))
     """
-    preload = f"{rig.preload}:{rig.fixtures / 'lib/libtorch_kernels.so'}"
-    ended = rig.run_fresh(
-        sys.executable, rig.script(job), env={"GPUMEMTRACE_KERNELS": "counters", "LD_PRELOAD": preload}
-    )
+    env = {"GPUMEMTRACE_KERNELS": "counters"} | rig.preloading("libtorch_kernels.so")
+    ended = rig.run_fresh(sys.executable, rig.script(job), env=env)
     assert (ended.status, ended.stdout) == (0, "2048\n"), ended.stderr
     assert "not timed: cuptiSubscribe failed with CUPTI_ERROR_" in " ".join(
         ended.command("report", "--time").stdout.split()

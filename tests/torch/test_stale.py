@@ -33,7 +33,7 @@ JOB = """
 
 
 def run(rig, touched, last_touch):
-    env = {"LD_PRELOAD": f"{rig.preload}:{rig.fixtures / 'lib/libtorch_kernels.so'}"}
+    env = rig.preloading("libtorch_kernels.so")
     ended = rig.run_fresh(sys.executable, rig.script(JOB), touched, last_touch, card=CONTEXT + 1200 * MIB, env=env)
     assert ended.ran_out, ended.stderr
     return ended

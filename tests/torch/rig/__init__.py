@@ -87,8 +87,12 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.gpumemtrace, self.fixtures, self.folder = gpumemtrace, fixtures, folder
         library = subprocess.check_output([gpumemtrace, "lib-path"], text=True).strip()
-        self.preload = f"{library}:{fixtures / 'lib' / 'libc10_cuda_real_tensors.so'}"
+        self._preload = f"{library}:{fixtures / 'lib' / 'libc10_cuda_real_tensors.so'}"
         self._servers = {}
+
+    def preloading(self, *libraries):
+        """The environment in which a job also loads these libraries of the simulation, in this order."""
+        return {"LD_PRELOAD": ":".join([self._preload, *(str(self.fixtures / "lib" / name) for name in libraries)])}
 
     def script(self, source, name="train.py"):
         """Writes a script, and returns its path."""
@@ -134,7 +138,7 @@ class Rig(contextlib.ExitStack):
 
     def _environment(self, variables):
         path = os.pathsep.join(filter(None, [str(IN_JOBS), variables.get("PYTHONPATH", os.getenv("PYTHONPATH"))]))
-        fixed = {"LD_PRELOAD": self.preload, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+        fixed = {"LD_PRELOAD": self._preload, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
         return {**os.environ, **fixed, **variables, "PYTHONPATH": path}
 
     def _server(self, packages):
